@@ -7,8 +7,19 @@ from despina_frontend.budget import ByteBudget
 from despina_frontend.errors import handle_errors
 from despina_frontend.files.loader import FileLoader
 from despina_frontend.gateway import Gateway
+from despina_frontend.images.outputs import Outputs
 from despina_frontend.responses.service import Responses
-from despina_frontend.routes import embeddings, generation, responses, speech, status, tokens, transcriptions, unserved
+from despina_frontend.routes import (
+    embeddings,
+    generation,
+    images,
+    responses,
+    speech,
+    status,
+    tokens,
+    transcriptions,
+    unserved,
+)
 
 
 class _PlainPaths:
@@ -24,15 +35,16 @@ class _PlainPaths:
         await self._app(scope, receive, send)
 
 
-def create_app(gateway: Gateway, service: Responses, loader: FileLoader) -> FastAPI:
+def create_app(gateway: Gateway, service: Responses, loader: FileLoader, outputs: Outputs) -> FastAPI:
     # Routes read their own bodies, so a generated schema would be empty.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.state.gateway = gateway
     app.state.responses = service
     app.state.loader = loader
+    app.state.outputs = outputs
     app.add_middleware(_PlainPaths)
     app.add_middleware(ByteBudget)
     handle_errors(app)
-    for routes in (generation, responses, transcriptions, speech, embeddings, tokens, status, unserved):
+    for routes in (generation, responses, images, transcriptions, speech, embeddings, tokens, status, unserved):
         app.include_router(routes.router)
     return app

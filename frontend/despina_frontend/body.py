@@ -135,8 +135,8 @@ def _check_value(value: object, param: str, depth: int) -> None:
 async def _read(request: Request, with_files: bool) -> Body:
     content_type, length = request.headers.get("content-type", ""), request.headers.get("content-length", "")
     if with_files and length.isdecimal() and int(length) > MAX_BODY_WITH_FILES_BYTES:
-        raise _too_large_with_files()
-    data, pieces = bytearray(), _counted(request.stream())
+        raise too_large_with_files()
+    data, pieces = bytearray(), counted(request.stream())
     async for piece in pieces:
         data += piece
         if len(data) > MAX_BODY_BYTES:
@@ -147,7 +147,7 @@ async def _read(request: Request, with_files: bool) -> Body:
     return parse() if len(data) < _SMALL_BYTES else await asyncio.to_thread(parse)
 
 
-async def _counted(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def counted(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """Bytes count as they arrive, since declaring a length costs a client nothing."""
     while True:
         try:
@@ -170,7 +170,7 @@ async def _sift(start: bytearray, rest: AsyncIterator[bytes]) -> Sieve:
         size += len(piece)
         sieve.feed(piece)
         if size > MAX_BODY_WITH_FILES_BYTES:
-            raise _too_large_with_files()
+            raise too_large_with_files()
         _check_text(len(sieve.text))
     return sieve
 
@@ -183,10 +183,10 @@ def _parse_sifted(sieve: Sieve, content_type: str) -> Body:
 
 def _check_text(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        message = f"Apart from the files in its messages, the body is larger than {MAX_BODY_BYTES >> 20} MiB."
+        message = f"Apart from its files, the body is larger than {MAX_BODY_BYTES >> 20} MiB."
         raise RequestError(message, status=413)
 
 
-def _too_large_with_files() -> RequestError:
+def too_large_with_files() -> RequestError:
     limits = f"{MAX_BODY_WITH_FILES_BYTES >> 20} MiB; its files may come to {MAX_MEDIA_BYTES >> 20} MiB"
     return RequestError(f"The body is larger than {limits}.", status=413)

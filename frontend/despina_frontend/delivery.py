@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -81,6 +81,17 @@ class Delivery(_Watched):
                 await _EventStream(send, self._framing).send_all(first, bodies)
             else:
                 await Response(msgspec.json.encode(first), media_type="application/json")(scope, receive, send)
+
+
+class LateResponse(_Watched):
+    """One whose headers are known only when its work is done."""
+
+    def __init__(self, make: Callable[[], Awaitable[Response]]) -> None:
+        super().__init__()
+        self._make = make
+
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (await self._make())(scope, receive, send)
 
 
 class FileDelivery(_Watched):

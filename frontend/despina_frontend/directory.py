@@ -9,11 +9,15 @@ from despina_wire.client import TritonClient
 from despina_wire.errors import RequestError, unavailable
 
 _FRESH_SECONDS = 5.0
+IMAGE_NAMES = (
+    *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
+    *("gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5", "gpt-image-2"),
+)
 _OPENAI_NAMES = (
     *("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
     *("tts-1", "tts-1-hd", "gpt-4o-mini-tts"),
     *("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002"),
-    *("dall-e-3", "gpt-image-1"),
+    *IMAGE_NAMES,
 )
 _FIRST_SERVED = ("", "default", *_OPENAI_NAMES)
 """Names that stand for the first model served for a job."""
@@ -38,6 +42,10 @@ class Directory:
     async def refresh(self) -> None:
         await self.send(None)
 
+    async def freshen(self) -> None:
+        if time.monotonic() >= self._fresh_until:
+            await self.refresh()
+
     async def send(self, lease: Lease | None) -> str:
         """Returns the lease's ensemble, once that is loaded."""
         try:
@@ -58,8 +66,7 @@ class Directory:
                 raise unavailable(f"The model '{model.id}' cannot load: {model.failure}")
 
     async def find(self, name: str, job: str) -> ServedModel:
-        if time.monotonic() >= self._fresh_until:
-            await self.refresh()
+        await self.freshen()
         able = self.able(job)
         if named := [model for model in able if model.id == name] or (able if name in _FIRST_SERVED else []):
             return named[0]

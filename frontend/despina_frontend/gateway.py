@@ -10,7 +10,7 @@ from fastapi import Request
 from msgspec.structs import replace
 
 from despina_frontend.calls import Call, stop_work
-from despina_frontend.directory import Directory, is_alias
+from despina_frontend.directory import IMAGE_NAMES, Directory, is_alias
 from despina_frontend.holding import hold
 from despina_wire.catalogue import ServedModel
 from despina_wire.client import TritonClient
@@ -50,24 +50,38 @@ class Gateway:
         message = f"The model '{model.id}' does not take pictures or video, as in '{param}'; {remedy}."
         raise RequestError(message, param)
 
+    async def find_painter(self, name: str, modalities: object) -> ServedModel | None:
+        """The model for pictures or video that a chat means, if it means one."""
+        directory = self._directory
+        await directory.freshen()
+        painters = [*directory.able("image"), *directory.able("video")]
+        if any(model.id == name for model in directory.models) or not is_alias(name):
+            return next((model for model in painters if model.id == name), None)
+        for job in ("video", "image"):
+            if isinstance(modalities, list) and job in modalities and directory.able(job):
+                return directory.able(job)[0]
+        if name in IMAGE_NAMES:
+            return await self.find(name, "image")
+        return painters[0] if painters and not directory.able("chat") else None
+
     def hold(self, model: ServedModel) -> AbstractAsyncContextManager[str]:
         """Keeps it loaded over several calls."""
         return hold(self._directory, [model])
 
-    def start(self, model: ServedModel, request: msgspec.Struct, call_id: str) -> Call:
-        """For work that may outlive its HTTP request. The caller must close it."""
+    def start(self, model: ServedModel, request: msgspec.Struct, call_id: str, then: ServedModel | None = None) -> Call:
+        """For work that may outlive its HTTP request. The caller must close it. `then` takes `model`'s answer."""
         if model.parent and isinstance(request, Sampling):
             lora = request.lora or Lora(name=model.id)
             request = replace(request, lora=replace(lora, other_names=[*lora.other_names, model.id]))
-        models = self._path(model, request)
+        models = [*self._path(model, request), *([then] if then else [])]
         call = Call(self._client, models, hold(self._directory, models), request, call_id)
         self._calls.add(call)
         call.task.add_done_callback(lambda _: self._calls.discard(call))
         return call
 
     @contextmanager
-    def call(self, model: ServedModel, request: msgspec.Struct) -> Iterator[Call]:
-        call = self.start(model, request, uuid.uuid4().hex)
+    def call(self, model: ServedModel, request: msgspec.Struct, then: ServedModel | None = None) -> Iterator[Call]:
+        call = self.start(model, request, uuid.uuid4().hex, then)
         try:
             yield call
         finally:

@@ -70,6 +70,7 @@ def parse_chat(body: Body, headers: Mapping[str, str]) -> ChatRequest:
         "logprobs": spelt.top_logprobs if wants_logprobs else None,
         "speech": read_speech(body),
         "earlier_stages": [],
+        "brief": None,
         "mm_processor_kwargs": without_nulls(body.get("mm_processor_kwargs", {}), "mm_processor_kwargs"),
     }
     if not isinstance(shape := body.get("resize_shape", []), list):
@@ -108,9 +109,13 @@ def _prompts(prompt: object) -> list[object]:
 def _sampling_fields(body: Body, spelt: _Spellings, headers: Mapping[str, str]) -> Body:
     refuse_unsupported(body, REQUEST_FIELDS)
     fields = _respelt(body, "") | _stage_fields(spelt.sampling_params_list)
-    # Hashed, so that no API key enters Triton.
+    return fields | {"cache_salt": cache_partition(fields, headers)}
+
+
+def cache_partition(fields: Body, headers: Mapping[str, str]) -> str:
+    """Hashed, so that no API key enters Triton."""
     partition = [fields.get("cache_salt", ""), headers.get("x-tenant-id"), headers.get("authorization")]
-    return fields | {"cache_salt": hashlib.sha256(json.dumps(partition).encode()).hexdigest()}
+    return hashlib.sha256(json.dumps(partition).encode()).hexdigest()
 
 
 def _stage_fields(stages: list[Any]) -> Body:

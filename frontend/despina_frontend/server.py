@@ -4,12 +4,14 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 
 import uvicorn
 
 from despina_frontend.app import create_app
 from despina_frontend.files.loader import FileLoader
 from despina_frontend.gateway import Gateway
+from despina_frontend.images.outputs import Outputs
 from despina_frontend.responses.service import Responses
 from despina_frontend.store.store import Store
 
@@ -23,13 +25,17 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def run_frontend(
-    listener: socket.socket, triton_address: str, store: Store, media_hosts: Iterable[str] = ()
+    listener: socket.socket,
+    triton_address: str,
+    store: Store,
+    media_hosts: Iterable[str] = (),
+    output_root: Path | None = None,
 ) -> AsyncIterator[Gateway]:
     loader = FileLoader(media_hosts)
     gateway = Gateway(triton_address)
     responses = Responses(gateway, store, loader)
     config = uvicorn.Config(
-        create_app(gateway, responses, loader),
+        create_app(gateway, responses, loader, Outputs(store, output_root)),
         lifespan="off",
         log_level="warning",
         access_log=False,

@@ -37,7 +37,7 @@ def read_speech(body: Body) -> Speech | None:
     """A chat's `modalities` and `audio`."""
     modalities = set(convert(body, _Modalities).modalities)
     if modalities - {"text", "audio"}:
-        raise unsupported("modalities", "replies other than text and audio")
+        raise unsupported("modalities", "replies other than text and audio from a language model")
     audio = without_nulls(body.get("audio", {}), "audio")
     if "audio" in modalities:
         return _speech(audio, "audio", "format", default_format="wav")

@@ -4,6 +4,7 @@ from importlib import import_module
 from pathlib import Path
 
 from despina_backends.checkpoint import Checkpoint
+from despina_backends.diffusion.layout import INDEX
 from despina_backends.hub import cached_folder, download, local_folder
 from despina_backends.prepared import Prepared
 from despina_wire.errors import SetupError
@@ -14,19 +15,32 @@ _PACKAGES = {
     "transcription": "hearing",
     "speech": "speaking",
     "embeddings": "embedding",
+    "images": "diffusion",
 }
 """A kind is named after the ensemble that serves it."""
-_KIND_BY_JOB = {"vision": "vision", "transcription": "transcription", "speech": "speech", "embedding": "embeddings"}
+_KIND_BY_JOB = {
+    "vision": "vision",
+    "transcription": "transcription",
+    "speech": "speech",
+    "embedding": "embeddings",
+    "image": "images",
+    "video": "images",
+}
 
-_TELLING_FILES = ["config.json", "voices.json", "modules.json"]
-_SERVED = "causal language models, T5, NLLB, M2M-100, vision models, Whisper, Piper voices and sentence-transformers"
+_TELLING_FILES = ["config.json", "voices.json", "modules.json", INDEX]
+_SERVED = (
+    "causal language models, T5, NLLB, M2M-100, vision models, Whisper, Piper voices, sentence-transformers "
+    "and diffusers pipelines"
+)
 
 
 def kind_of(source: str) -> str:
     """Downloads only small files, and none for a model that was served before."""
     folder = local_folder(source)
     if folder is None:
-        cached = cached_folder(source, "config.json") or cached_folder(source, "voices.json")
+        cached = next(
+            filter(None, (cached_folder(source, name) for name in (INDEX, "config.json", "voices.json"))), None
+        )
         folder = cached if cached and _kind(Checkpoint(cached)) else download(source, _TELLING_FILES)
     checkpoint = Checkpoint(folder)
     config = checkpoint.read("config.json")
@@ -37,7 +51,7 @@ def kind_of(source: str) -> str:
     if kind := _kind(checkpoint):
         return kind
     if not config:
-        raise SetupError(f"Cannot serve '{source}': it has no config.json.")
+        raise SetupError(f"Cannot serve '{source}': it has no config.json and no {INDEX}.")
     raise SetupError(f"Cannot serve '{source}': it is a {config['architectures'][0]}, and only {_SERVED} are served.")
 
 
@@ -56,6 +70,8 @@ def _kind_for(jobs: list[str]) -> str:
 
 def _kind(checkpoint: Checkpoint) -> str | None:
     config = checkpoint.read("config.json")
+    if (checkpoint.folder / INDEX).is_file():
+        return "images"
     if _has_voices(checkpoint.folder):
         return "speech"
     if (checkpoint.folder / "modules.json").is_file():

@@ -21,6 +21,16 @@ def usable_memory() -> int:
     return min([psutil.virtual_memory().total, *_numbers("memory.max")])
 
 
+def free_memory() -> int:
+    """What could be had now, if the kernel dropped its cached files."""
+    free = [psutil.virtual_memory().available]
+    if (most := _numbers("memory.max")) and (used := _numbers("memory.current")):
+        words = (_CGROUP / "memory.stat").read_text().split()
+        counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        free.append(most[0] - used[0] + counts["active_file"] + counts["inactive_file"])
+    return min(free)
+
+
 def _numbers(name: str) -> list[int]:
     try:
         return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]

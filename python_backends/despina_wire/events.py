@@ -11,6 +11,7 @@ from despina_wire.embedding_events import Embedded
 from despina_wire.event_base import BaseEvent
 from despina_wire.event_base import StageReport as StageReport
 from despina_wire.hearing_events import Transcribed
+from despina_wire.image_events import Briefed, Picture, Revised
 from despina_wire.speech_events import Aloud, Sound
 
 
@@ -49,6 +50,9 @@ class Usage(msgspec.Struct):
     reasoning_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
+    prompt_image_tokens: int = 0
+    completion_image_tokens: int = 0
+    """These two are the shares of `prompt_tokens` and `completion_tokens` that a denoiser has as pictures."""
 
 
 class Accepted(BaseEvent):
@@ -104,6 +108,7 @@ class Described(BaseEvent):
     adapters: list[str] = []
     lacks_jobs: list[str] = []
     """Jobs of its ensemble that this checkpoint cannot do."""
+    more_jobs: list[str] = []
 
 
 class Done(BaseEvent):
@@ -119,7 +124,9 @@ class Failed(BaseEvent):
     code: str | None = None
 
 
-Event = Accepted | Scored | Delta | Tokenized | Transcribed | Aloud | Sound | Embedded | Described | Done | Failed
+_OfText = Scored | Delta | Tokenized | Embedded
+_OfMedia = Transcribed | Aloud | Sound | Briefed | Revised | Picture
+Event = Accepted | _OfText | _OfMedia | Described | Done | Failed
 
 _decoder = msgspec.json.Decoder(list[Event])
 

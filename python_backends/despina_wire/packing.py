@@ -59,3 +59,8 @@ def pack(record: msgspec.Struct) -> Packed:
         return end - len(blob.data), len(blob.data)
 
     return Packed(msgspec.json.encode(record, enc_hook=place), b"".join(parts))
+
+
+def pack_inline(record: msgspec.Struct) -> bytes:
+    """JSON alone, with the blobs in base64."""
+    return msgspec.json.encode(record, enc_hook=lambda blob: blob.data)

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from despina_wire.errors import RequestError
 from despina_wire.event_base import StageReport
+from despina_wire.image_events import Brief
 from despina_wire.packing import Blob, Packed
 from despina_wire.sampling import Count, Record, Sampling, TokenId
 from despina_wire.speech_events import Speech
@@ -91,6 +92,7 @@ class ChatRequest(Sampling, kw_only=True, tag_field="job", tag="chat"):
     mm_processor_kwargs: dict[str, Any] = {}
     speech: Speech | None = None
     """Set if the answer is to be spoken too."""
+    brief: Brief | None = None
     earlier_stages: list[StageReport] = []
 
     def has_attachment(self, *kinds: str) -> bool:
@@ -110,6 +112,10 @@ class ChatRequest(Sampling, kw_only=True, tag_field="job", tag="chat"):
         if self.add_generation_prompt and self.continue_final_message:
             message = "'add_generation_prompt' and 'continue_final_message' cannot both be true."
             raise RequestError(message, "continue_final_message")
+        if self.brief and (self.speech or self.n > 1):
+            raise RequestError(
+                "A picture is made of one written answer, so 'brief' rules out 'speech' and 'n'.", "brief"
+            )
         if self.echo and self.messages[-1].role != "assistant":
             raise RequestError("'echo' repeats a final assistant message, and there is none.", "echo")
 

@@ -24,7 +24,7 @@ async def client(monkeypatch, anyio_backend):
     monkeypatch.setattr(budget, "MAX_HELD_BYTES", 10_000)
     monkeypatch.setattr(budget, "FREE_BYTES", 5000)
     loader = FileLoader(["127.0.0.1"])
-    app = create_app(None, None, loader)
+    app = create_app(None, None, loader, None)
 
     async def reply(fields):
         await loader.load(parse_chat(fields, {}))

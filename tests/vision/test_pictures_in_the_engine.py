@@ -6,9 +6,9 @@ import uuid
 import pytest
 from msgspec import structs
 
+from despina_backends.cache import Cache
 from despina_backends.checkpoint import Checkpoint
 from despina_backends.text.vocabulary import load_tokenizer
-from despina_backends.vision.cache import Cache
 from despina_backends.vision.options import SeeOptions
 from despina_backends.vision.seer import Job, Seer
 from despina_backends.vision.tower import Tower

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 
@@ -27,6 +28,12 @@ def size(text: str) -> int:
     if not match or not (count := int(float(match[1]) * 1024 ** (2 + "MGT".index(match[2] or "M")))):
         raise argparse.ArgumentTypeError(f"'{text}' is not a size, such as 4G or 1500M")
     return count
+
+
+def folder(text: str) -> Path:
+    if not (text and (path := Path(text).expanduser()).is_dir()):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a folder")
+    return path.resolve()
 
 
 def flag(name: str) -> str:

@@ -6,8 +6,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from msgspec.structs import asdict
+
+from despina_backends.diffusion.options import DiffusionOptions
 from despina_backends.text.options import EngineOptions
-from despina_tools.arguments import Parser, flag, size, whole
+from despina_tools.arguments import Parser, flag, folder, size, whole
 from despina_tools.platform_check import require_supported_platform
 from despina_tools.settings import Settings
 from despina_wire.errors import SetupError
@@ -22,8 +25,11 @@ _NUMERIC_PARAMETERS = {
     "kv_cache_mb": (1, "most memory for running sequences (default: half of the machine's)"),
     "draft_tokens": (0, "most tokens guessed ahead in a step; 0 turns it off"),
     "prefix_cache_mb": (0, "most memory for prefixes kept between requests"),
+    "max_pixels": (1, "most pixels in a picture that is made"),
+    "batch_pixels": (1, "most pixels, over all pictures, in one pass of a denoiser"),
+    "work_memory_mb": (1, "most memory that an image stage may take for its work (default: what is free)"),
 }
-_PARAMETERS = ("precision", "trust_request_chat_template", *_NUMERIC_PARAMETERS)
+_PARAMETERS = ("precision", "trust_request_chat_template", "no_safety_checker", *_NUMERIC_PARAMETERS)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -43,6 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--allow-media-host", action="append", metavar="HOST", help="fetch media from it, even if it is private"
     )
+    serve.add_argument("--output-root", type=folder, metavar="DIR", help="let requests save pictures under it")
 
     triton = serve.add_argument_group("Triton")
     form = triton.add_mutually_exclusive_group()
@@ -56,11 +63,12 @@ def build_parser() -> argparse.ArgumentParser:
     models = serve.add_argument_group("models")
     models.add_argument("--precision", choices=["int8", "fp32", "int4"], help="(default: int8 for a graph)")
     models.add_argument("--trust-request-chat-template", action="store_true", help="let requests bring a template")
-    models.add_argument("--lora", action="append", metavar="NAME=PATH", help="a PEFT adapter for the first model")
+    models.add_argument("--lora", action="append", metavar="NAME=PATH", help="a LoRA for the first model of its kind")
+    models.add_argument("--no-safety-checker", action="store_true", help="do not run an image model's own")
     models.add_argument("--memory-budget", type=size, metavar="SIZE", help="unload idle models beyond it, such as 4G")
-    defaults = EngineOptions(checkpoint="")
+    defaults = asdict(DiffusionOptions(checkpoint="")) | asdict(EngineOptions(checkpoint=""))
     for name, (low, meaning) in _NUMERIC_PARAMETERS.items():
-        default = getattr(defaults, name)
+        default = defaults[name]
         suffix = "" if default is None else f" (default: {default})"
         models.add_argument(flag(name), type=whole(low), metavar="N", help=meaning + suffix)
     return parser
@@ -79,7 +87,7 @@ def read_settings(arguments: list[str] | None = None) -> Settings:
         if not given.get("triton_port"):
             raise SetupError("--frontend-only needs --triton-port, the gRPC port of the Triton to use.")
     if "triton_only" in given:
-        _refuse(given, "triton_only", ("host", "port", "store", "store_days", "allow_media_host"))
+        _refuse(given, "triton_only", ("host", "port", "store", "store_days", "allow_media_host", "output_root"))
     parameters = {name: str(given.pop(name)).lower() for name in _PARAMETERS if name in given}
     return Settings(parameters=parameters, **given)
 

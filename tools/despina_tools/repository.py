@@ -13,6 +13,8 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from despina_backends.diffusion.adapters import adapter_file
+from despina_backends.diffusion.options import DiffusionOptions
 from despina_backends.embedding.options import EmbedOptions
 from despina_backends.hearing.options import HearOptions
 from despina_backends.hub import served_name
@@ -33,6 +35,7 @@ _OPTIONS: dict[str, Any] = {
     "hear": HearOptions,
     "speak": SpeakOptions,
     "embed": EmbedOptions,
+    **dict.fromkeys(("encode", "denoise", "decode"), DiffusionOptions),
 }
 """The parameters that each kind of stage knows. A model's kind is its name, up to any `--`."""
 
@@ -114,11 +117,9 @@ class Repository:
                 read_options({key: entry.get(key) for key in entry.config.parameters}, kind)
 
     def add_adapters(self, listed: list[str]) -> None:
-        """Each is NAME=PATH, and belongs to the first language model."""
+        """Each is NAME=PATH, and belongs to the first language model or, as its files tell, the first image model."""
         models = self.served_models()
-        base = next((model for model in models if "completion" in model.jobs), None)
-        if base is None:
-            raise SetupError("--lora needs a language model to change.")
+        text, image = (next((model for model in models if job in model.jobs), None) for job in ("completion", "image"))
         taken = {"default", *(model.id for model in models)}
         for item in listed:
             name, _, path = item.partition("=")
@@ -127,7 +128,14 @@ class Repository:
             if name in taken:
                 raise SetupError(f"The adapter's name '{name}' is taken.")
             taken.add(name)
-        self.entries[self.entries[base.ensemble].steps[-1]].set("lora", "\n".join(listed))
+            if image and (text is None or adapter_file(path)):
+                stages = self.entries[image.ensemble].steps
+            elif text:
+                stages = self.entries[text.ensemble].steps[-1:]
+            else:
+                raise SetupError("--lora needs a language model or an image model to change.")
+            for stage in (self.entries[stage] for stage in stages):
+                stage.set("lora", f"{stage.get('lora')}\n{item}".lstrip("\n"))
 
     def served_models(self) -> list[ServedModel]:
         return [

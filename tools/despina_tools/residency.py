@@ -129,7 +129,8 @@ class Residency:
                 await self._loader.unload(model.ensemble)
                 raise
             model.state, model.failure, model.description = "loaded", "", description
-            model.jobs = [job for job in model.jobs if job not in description.lacks_jobs]
+            jobs = dict.fromkeys([*model.jobs, *description.more_jobs])
+            model.jobs = [job for job in jobs if job not in description.lacks_jobs]
             return True
 
     async def _make_room(self, needed: int, spare: int = 0) -> bool:

@@ -23,6 +23,7 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
     "completion": ("completions", {"prompt": "Hello"}),
     "speech": ("audio/speech", {"input": "Hello!", "voice": "alloy"}),
+    "image": ("images/generations", {"prompt": "A lighthouse at dawn", "response_format": "url"}),
     "embedding": ("embeddings", {"input": "Hello"}),
 }
 
@@ -63,7 +64,8 @@ async def _serve(settings: Settings, listener: socket.socket | None) -> None:
         else:
             from despina_frontend.server import run_frontend
 
-            gateway = await stack.enter_async_context(run_frontend(listener, triton, store, settings.allow_media_host))
+            frontend = run_frontend(listener, triton, store, settings.allow_media_host, settings.output_root)
+            gateway = await stack.enter_async_context(frontend)
             url = f"http://{address(settings.host, listener.getsockname()[1])}"
             announcing = asyncio.create_task(_announce_api(gateway, url, triton))
         stack.push_async_callback(_cancel, announcing)

@@ -11,10 +11,12 @@ class Settings:
     parameters: dict[str, str] = field(default_factory=dict)
     """Laid over the `parameters` of every stage that knows them."""
     lora: list[str] = field(default_factory=list)
-    """Each is NAME=PATH, for the first model."""
+    """Each is NAME=PATH, for the first model of its kind."""
     memory_budget: int | None = None
     """In bytes."""
     allow_media_host: list[str] = field(default_factory=list)
+    output_root: Path | None = None
+    """The one folder that requests may have their pictures written in."""
     store: str | None = None
     """A database URL. By default, SQLite in the user's data folder."""
     store_days: int = 30

@@ -11,7 +11,7 @@ from despina_frontend.files.fetching import fetch
 from despina_frontend.files.sources import Source, decode_inline
 from despina_wire.errors import RequestError
 from despina_wire.limits import MAX_MEDIA_BYTES, check_file_size
-from despina_wire.requests import ChatRequest
+from despina_wire.requests import Attachment, ChatRequest
 
 MAX_FILES = 500
 FETCH_SECONDS = 120.0
@@ -25,8 +25,10 @@ class FileLoader:
         self._allowed = AllowedHosts(allowed_hosts)
 
     async def load(self, request: ChatRequest) -> None:
+        await self.load_files([each for message in request.messages for each in message.attachments])
+
+    async def load_files(self, attachments: list[Attachment]) -> None:
         """Fills in the `data` of every `Source`."""
-        attachments = [each for message in request.messages for each in message.attachments]
         if len(attachments) > MAX_FILES:
             raise RequestError(f"A request may hold at most {MAX_FILES} files.", attachments[MAX_FILES].param)
         if not attachments:

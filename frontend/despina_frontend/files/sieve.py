@@ -9,13 +9,18 @@ import re
 import uuid
 from typing import Any
 
-_LONG_VALUE = re.compile(rb'"(?:url|data|image|video|audio|\w{5}_url|input_\w{5})"\s{0,64}:\s{0,256}"(?=[^"]{1024})')
+_KEY = rb'"(?:url|data|image|video|audio|mask|mask_image|\w{5}_url|input_\w{5})"\s{0,64}:\s{0,256}"'
+_LISTED = rb'[\[,]\s{0,256}"(?=data:image)'
+_LONG_VALUE = re.compile(rb'(?:%b|%b)(?=[^"]{1024})' % (_KEY, _LISTED))
 _LOOK_BACK = 2048
 """More than `_LONG_VALUE` can span."""
 
 _ASCII = re.compile(rb"(?:[ !#-\[\]-~\r\n\t]++|\\[nrt/]|\\u00[0-7][0-9a-fA-F])*+")
 """Base64 in JSON: some writers escape its line breaks, slashes, plus signs or padding."""
 _LONGEST_ESCAPE = 6
+
+_FILE_FIELDS = ("image", "images", "url", "mask", "mask_image")
+"""Of an edit."""
 
 _Path = tuple[str | int, ...]
 
@@ -27,7 +32,7 @@ class Sieve:
         self.text = bytearray()
         """The body so far, in UTF-8 if it came in another form of Unicode."""
         self.text_bytes = 0
-        """Once restored: the size of all that is not a file in a message."""
+        """Once restored: the size of all that is not a file in a message or an edit."""
         is_wide = not encoding.startswith("utf-8")
         self._decoder = codecs.getincrementaldecoder(encoding)("replace") if is_wide else None
         self._mark = uuid.uuid4().hex
@@ -72,6 +77,7 @@ class Sieve:
             return value
         number, _, rest = value.removeprefix(self._mark).partition(":")
         pieces = self._files[int(number)]
-        if path[0] not in ("messages", "input") or path[2:3] not in (("content",), ("output",)):
+        is_in_message = path[0] in ("messages", "input") and path[2:3] in (("content",), ("output",))
+        if not (is_in_message or path[0] in _FILE_FIELDS):
             self.text_bytes += sum(map(len, pieces))
         return "".join([*pieces, rest])

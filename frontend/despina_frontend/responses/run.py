@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 
 from despina_frontend.body import Body
 from despina_frontend.calls import Call
-from despina_frontend.responses.renaming import renamed
+from despina_frontend.renaming import renamed
 from despina_frontend.responses.reply import Reply, last_event
 from despina_frontend.responses.translation import Translation
 from despina_frontend.store.store import Store

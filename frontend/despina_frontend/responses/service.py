@@ -7,8 +7,8 @@ from contextlib import suppress
 from despina_frontend.body import Body
 from despina_frontend.files.loader import FileLoader
 from despina_frontend.gateway import Gateway
+from despina_frontend.renaming import renamed
 from despina_frontend.responses.pictures import keep_fetched
-from despina_frontend.responses.renaming import renamed
 from despina_frontend.responses.reply import Reply, last_event
 from despina_frontend.responses.run import Run
 from despina_frontend.responses.translation import Translation

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from despina_frontend.body import Body, convert
 from despina_frontend.parsing import ReplyOptions, parse_chat
+from despina_frontend.renaming import Origins, renamed
 from despina_frontend.responses.items import Placed, with_distinct_ids
 from despina_frontend.responses.options import Options
-from despina_frontend.responses.renaming import Origins, renamed
 from despina_frontend.responses.toolbox import Function, chat_tool_choice, read_functions, shown_tools
 from despina_frontend.responses.turns import as_messages, without_earlier_reasoning
 from despina_frontend.unsupported import unsupported

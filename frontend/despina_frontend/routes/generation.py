@@ -12,6 +12,7 @@ from despina_frontend.delivery import Delivery
 from despina_frontend.files.loader import loader_of
 from despina_frontend.formats import ChatFormat, CompletionFormat, Format
 from despina_frontend.gateway import gateway_of
+from despina_frontend.images.chat import reply_in_pictures
 from despina_frontend.parsing import ReplyOptions, parse_chat, parse_completion
 from despina_frontend.pieces import Piece, Splitter, join
 from despina_wire.events import Accepted, Done
@@ -23,7 +24,10 @@ router = APIRouter()
 @router.post("/chat/completions")
 async def chat(request: Request) -> Response:
     body = await read_body(request, with_files=True)
-    form = ChatFormat(parse_chat(body, request.headers), convert(body, ReplyOptions))
+    options = convert(body, ReplyOptions)
+    if painter := await gateway_of(request).find_painter(options.model, body.get("modalities")):
+        return Delivery(reply_in_pictures(request, body, painter, options), options.stream)
+    form = ChatFormat(parse_chat(body, request.headers), options)
     return Delivery(_reply(request, form), form.options.stream)
 
 

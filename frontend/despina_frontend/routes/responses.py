@@ -11,11 +11,11 @@ from msgspec import Meta
 from despina_frontend.body import convert, read_body
 from despina_frontend.delivery import TYPED_EVENTS, Delivery
 from despina_frontend.gateway import gateway_of
+from despina_frontend.renaming import renamed
 from despina_frontend.responses.history import gather
 from despina_frontend.responses.options import read_options
 from despina_frontend.responses.paging import Page
 from despina_frontend.responses.pictures import as_listed
-from despina_frontend.responses.renaming import renamed
 from despina_frontend.responses.service import Responses
 from despina_frontend.responses.translation import Translation, translate
 from despina_wire.errors import RequestError

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from despina_frontend.body import Body
 from despina_frontend.store import CUT_OFF
 from despina_frontend.store.locks import Locks
-from despina_frontend.store.tables import items, responses
+from despina_frontend.store.tables import files, items, responses
 
 
 class Database:
@@ -94,8 +94,20 @@ class Database:
         with self._engine.begin() as connection:
             return connection.execute(responses.delete().where(self._one(owner, response_id))).rowcount > 0
 
+    def keep_files(self, contents: dict[str, bytes], expires_at: int) -> None:
+        rows = [{"name": name, "expires_at": expires_at, "content": content} for name, content in contents.items()]
+        with self._engine.begin() as connection:
+            connection.execute(files.insert(), rows)
+
+    def file(self, name: str) -> bytes | None:
+        query = sa.select(files.c.content).where(files.c.name == name, files.c.expires_at > int(time.time()))
+        with self._engine.connect() as connection:
+            content: bytes | None = connection.scalar(query)
+        return content
+
     def purge(self) -> None:
         with self._engine.begin() as connection:
+            connection.execute(files.delete().where(files.c.expires_at <= int(time.time())))
             connection.execute(responses.delete().where(responses.c.created_at < self._oldest_kept()))
 
     def _oldest_kept(self) -> int:

@@ -33,7 +33,7 @@ class Store:
         except Exception as error:
             # Only the first line, since a database quotes rows in those that follow.
             _log.error("The store failed with %s: %s", type(error).__name__, str(error).partition("\n")[0])
-            message = "The store of responses is unavailable; the server's log has the details."
+            message = "The store of responses and files is unavailable; the server's log has the details."
             raise RequestError(message, status=503, code="store_unavailable") from None
 
     async def check(self) -> None:

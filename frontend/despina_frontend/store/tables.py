@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-VERSION = "1"
+VERSION = "2"
 VERSION_TABLE = "despina_version"
 
 metadata = sa.MetaData()
@@ -28,4 +28,13 @@ items = sa.Table(
     sa.Column("position", sa.Integer, primary_key=True),
     sa.Column("id", sa.Text, nullable=False, index=True),
     sa.Column("body", sa.Text, nullable=False),
+)
+
+# Pictures that were asked for as URLs. Whoever has the name may read one.
+files = sa.Table(
+    "despina_files",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("expires_at", sa.BigInteger, nullable=False, index=True),
+    sa.Column("content", sa.LargeBinary, nullable=False),
 )

@@ -11,10 +11,12 @@ from despina_backends.embedding.graph import EmbedderShape
 from despina_backends.embedding.options import EmbedOptions
 from despina_backends.embedding.runner import Tokens, Vectors
 from despina_backends.text.loop import Emit, EngineLoop
-from despina_backends.text.options import EngineOptions
 from despina_wire.embedding_events import Embedded
 from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Accepted, Done, Event, StageReport, Usage
+
+_AT_ONCE = 32
+"""Requests that are taken on beside those that `max_queued` lets wait."""
 
 
 class _Job:
@@ -48,7 +50,7 @@ class EmbedEngine(EngineLoop[_Job]):
         self._shape = shape
         self._budget = options.batch_tokens
         self._turns: deque[_Job] = deque()
-        super().__init__(EngineOptions(checkpoint=options.checkpoint, max_queued=options.max_queued))
+        super().__init__(_AT_ONCE + options.max_queued)
 
     def submit(self, texts: list[Tokens], dimensions: int | None, emit: Emit) -> Callable[[], None]:
         """Returns a function that cancels it."""

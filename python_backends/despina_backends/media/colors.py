@@ -9,8 +9,8 @@ _OVERSHOOT = 1.5
 """Sharpening and resampling leave floats somewhat above their white."""
 
 
-def as_rgb(picture: Image.Image) -> Image.Image:
-    """What is transparent comes out white. A picture that is already plain RGB is not copied."""
+def as_rgb(picture: Image.Image, keeps_alpha: bool = False) -> Image.Image:
+    """What is transparent comes out white, or stays so, in RGBA. A picture that is already plain RGB is not copied."""
     if picture.mode == "F" or picture.mode.startswith("I"):
         picture = _eight_bit_grey(picture)
     if picture.mode in _PREMULTIPLIED:
@@ -18,6 +18,8 @@ def as_rgb(picture: Image.Image) -> Image.Image:
     if not picture.has_transparency_data:
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
+    if keeps_alpha:
+        return layer
     page = Image.new("RGB", picture.size, "white")
     page.paste(layer, mask=layer)
     return page

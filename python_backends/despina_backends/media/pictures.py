@@ -52,12 +52,12 @@ def picture_size(data: bytes, param: str) -> tuple[int, int]:
         return (height, width) if _orientation(picture, data) >= 5 else (width, height)
 
 
-def open_picture(data: bytes, param: str) -> Image.Image:
+def open_picture(data: bytes, param: str, *, keeps_alpha: bool = False) -> Image.Image:
     """Of an animation, or a file of several pages, it is the first."""
     with _opened(data, param) as picture:
         orientation = _orientation(picture, data)
         picture.load()
-        shown = upright(as_rgb(picture), orientation)
+        shown = upright(as_rgb(picture, keeps_alpha), orientation)
     shown.info = {}  # Or a later step could apply the orientation again.
     return shown
 

@@ -25,7 +25,7 @@ class Seq2SeqEngine(EngineLoop[Job]):
         self._max_rows = options.max_sequences
         self._waiting: list[Job] = []
         self._running: OrderedDict[Job, Iterator[list[Event]]] = OrderedDict()
-        super().__init__(options)
+        super().__init__(options.max_sequences + options.max_queued)
 
     def describe(self) -> Described:
         return Described(self._model.context_length, "torch", "fp32")

@@ -39,6 +39,10 @@ class Reply:
         """`Done` or `Failed` at the end closes the reply."""
         self._put(Response(events, is_last=isinstance(events[-1], Done | Failed)))
 
+    def hand_on(self, carry: msgspec.Struct) -> None:
+        """Give the next stage work, and stay open."""
+        self._put(Response(carry=pack(carry)))
+
     def close(self, carry: msgspec.Struct | None = None) -> None:
         self._put(Response(carry=pack(carry) if carry else Packed(), is_last=True))
 

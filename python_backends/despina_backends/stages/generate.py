@@ -12,7 +12,8 @@ from despina_backends.text.loading import load_engine
 from despina_backends.text.loop import CANCELLED, Emit
 from despina_backends.text.options import EngineOptions
 from despina_backends.text.task import Task
-from despina_wire.events import Accepted, Described, Done
+from despina_wire.events import Accepted, Delta, Described, Done, Event
+from despina_wire.image_events import Brief, Briefed
 from despina_wire.packing import Packed
 from despina_wire.requests import DescribeRequest
 from despina_wire.speech_events import Aloud
@@ -36,6 +37,18 @@ def _load_engine(options: EngineOptions) -> tuple[_Engine, type[Task]]:
     return load_seq2seq_engine(checkpoint, options), Seq2SeqTask
 
 
+def _briefing(brief: Brief, emit: Emit) -> Emit:
+    """The whole answer follows its deltas, so that the next stage keeps nothing between two batches."""
+    texts: list[str] = []
+
+    def emit_and_keep(events: list[Event]) -> None:
+        texts.extend(event.text for event in events if isinstance(event, Delta))
+        *earlier, last = events
+        emit([*earlier, Briefed(brief, "".join(texts)), last] if isinstance(last, Done) else events)
+
+    return emit_and_keep
+
+
 class GenerateStage(Stage):
     def load(self, parameters: dict[str, str]) -> None:
         self._engine, self._task_kind = _load_engine(read_options(parameters, EngineOptions))
@@ -50,6 +63,8 @@ class GenerateStage(Stage):
             reply.emit([CANCELLED])
 
     def _submit(self, task: Task, reply: Reply) -> Callable[[], None]:
+        if task.brief:
+            return self._engine.submit(task, _briefing(task.brief, reply.emit))
         if task.speech is None:
             return self._engine.submit(task, reply.emit)
         aloud = Aloud(uuid.uuid4().hex, task.speech)

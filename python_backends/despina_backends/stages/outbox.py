@@ -64,12 +64,15 @@ class Outbox:
             return True
         while not self._queue.empty():
             items.append(self._queue.get())
-        merged: dict[Any, Response] = {}
+        merged: list[tuple[Any, Response]] = []
+        newest: dict[Any, Response] = {}
         for sender, response in filter(None, items):
-            earlier = merged.setdefault(sender, Response())
+            if (earlier := newest.get(sender)) is None or earlier.carry.json:  # A response holds one carry.
+                earlier = newest[sender] = Response()
+                merged.append((sender, earlier))
             earlier.events += response.events
             earlier.carry, earlier.is_last = response.carry, response.is_last
-        for sender, response in merged.items():
+        for sender, response in merged:
             try:
                 self._send(sender, response)
             except Exception:

@@ -33,7 +33,7 @@ class Engine(EngineLoop[Job]):
         self._guides = GuideCompiler(model.vocabulary, model.eos_ids, runner.vocab_size)
         self._compilers = ThreadPoolExecutor(2, "grammar")
         self._owners: dict[Sequence, Job] = {}
-        super().__init__(options)
+        super().__init__(options.max_sequences + options.max_queued)
 
     def describe(self) -> Described:
         runner = self._runner

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, TypeVar
 
-from despina_backends.text.options import EngineOptions
 from despina_wire.errors import busy, unavailable
 from despina_wire.events import Done, Event, Failed
 
@@ -22,9 +21,9 @@ JobT = TypeVar("JobT")
 class EngineLoop(ABC, Generic[JobT]):
     """Public methods, `_take_on` and `_soon` may be called from any thread. The rest belongs to the loop's."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, max_jobs: int) -> None:
         """Call this last: it starts the thread."""
-        self._max_jobs = options.max_sequences + options.max_queued
+        self._max_jobs = max_jobs
         self._places = threading.Semaphore(self._max_jobs)
         self._jobs: dict[JobT, Emit] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

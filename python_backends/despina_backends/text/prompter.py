@@ -63,6 +63,7 @@ class Prompter:
             drops_space=rendered.drops_space,
             form=rendered.form,
             speech=request.speech,
+            brief=request.brief,
             stages=list(request.earlier_stages),
         )
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from despina_backends.text.replies.form import ReplyForm
 from despina_wire.events import Prompt, StageReport
+from despina_wire.image_events import Brief
 from despina_wire.packing import Blob
 from despina_wire.requests import MAX_CHOICES
 from despina_wire.sampling import Count, Record, Sampling
@@ -42,6 +43,7 @@ class Task(Record, kw_only=True, tag_field="job", tag="generate"):
     """Of the one prompt, in order."""
     form: ReplyForm | None = None
     speech: Speech | None = None
+    brief: Brief | None = None
     stages: list[StageReport] = []
 
 

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from msgspec import structs
 
+from despina_backends.cache import Cache, content_key
 from despina_backends.checkpoint import find_checkpoint
 from despina_backends.machine import usable_cores
 from despina_backends.text.loop import CANCELLED
 from despina_backends.text.task import Task
-from despina_backends.vision.cache import Cache, content_key
 from despina_backends.vision.families import load_layout
 from despina_backends.vision.options import SeeOptions
 from despina_backends.vision.patches import Pixels, cut_tiles

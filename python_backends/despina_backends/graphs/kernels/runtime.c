@@ -39,10 +39,9 @@ Tensor input(const Call *call, size_t index) {
     return tensor;
 }
 
-float *output(Call *call, int64_t rows, int64_t columns) {
-    int64_t shape[] = {rows, columns};
+float *shaped_output(Call *call, const int64_t *shape, size_t rank) {
     void *value, *data = NULL;
-    void *status = API(GET_OUTPUT, Call *, size_t, int64_t *, size_t, void **)(call, 0, shape, 2, &value);
+    void *status = API(GET_OUTPUT, Call *, size_t, const int64_t *, size_t, void **)(call, 0, shape, rank, &value);
     if (status)
         API(RELEASE_STATUS, void *)(status);
     else
@@ -123,6 +122,8 @@ static const Operator operators[] = {
     {COMMON, .name = "Product", .run = product, .num_inputs = 4, .input_types = {FLOAT, UINT8, UINT16, INT32}},
     {COMMON, .name = "Attention", .run = attention, .num_inputs = 7,
      .input_types = {FLOAT, INT32, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT}},
+    {COMMON, .name = "Convolution", .run = convolution, .num_inputs = 3, .input_types = {FLOAT, FLOAT, FLOAT}},
+    {COMMON, .name = "GroupNorm", .run = group_norm, .num_inputs = 4, .input_types = {FLOAT, FLOAT, FLOAT, FLOAT}},
 };
 
 __attribute__((visibility("default"))) void *RegisterCustomOps(void *options, void *const *(*const *base)(uint32_t)) {

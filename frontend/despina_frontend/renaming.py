@@ -1,4 +1,4 @@
-"""Make chat's errors name the Responses fields that they came from."""
+"""Make an error name the field that the client sent, where that was translated into another."""
 
 import re
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from despina_wire.events import Failed
 
 Origins = dict[str, str]
-"""From a field of the chat body to the one that it was made of."""
+"""From a translated field to the one that it was made of."""
 
 
 def renamed(event: Failed, origins: Origins) -> Failed:

@@ -1,0 +1,1 @@
+"""Requests for pictures and video, on their own routes and in chat."""

@@ -1,0 +1,131 @@
+"""Turn the fields of a request for pictures, in all their spellings, into the wire's request."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from despina_frontend.body import Body, convert, without_nulls
+from despina_frontend.forms import from_json
+from despina_frontend.images.rewriting import REWRITING_FIELDS, Rewriting, read_rewriting
+from despina_frontend.parsing import cache_partition
+from despina_frontend.renaming import Origins, renamed
+from despina_frontend.unsupported import Unsupported, plain_fields, refuse_unsupported
+from despina_wire.errors import RequestError
+from despina_wire.image_requests import MAX_SIDE, ImageRequest
+from despina_wire.requests import Attachment
+
+_SPELLINGS = {"steps": "num_inference_steps", "guidance": "guidance_scale", "num_outputs_per_prompt": "n"}
+_LORA_NAMES = ("lora_name", "adapter", "path", "lora_path", "local_path", "adapter_path")
+_LORA_KEYS = (*_LORA_NAMES, "lora_scale", "int_id", "lora_int_id")
+_UNSUPPORTED: Unsupported = {
+    "a style apart from the prompt; say it there": {"style": ("vivid",)},
+    "levels of fidelity; 'strength' sets how much an edit keeps": {"input_fidelity": ("low",)},
+    "drawing noise on another device than the CPU": {"generator_device": ("cpu",)},
+    "moving a cache between servers": plain_fields("kv_transfer_params"),
+}
+_OURS: Body = {"images": [], "mask": None, "mask_image": None, "only_check": False}
+"""What no client's field sets directly."""
+
+IMAGE_FIELDS = (
+    *(name for name in ImageRequest.__struct_fields__ if name not in _OURS),
+    *("size", "sampling_params_list", *_SPELLINGS, *_LORA_KEYS, *REWRITING_FIELDS),
+    *(name for fields in _UNSUPPORTED.values() for name in fields),
+)
+
+
+class _Stages(msgspec.Struct):
+    sampling_params_list: list[Body | None] = []
+
+
+@dataclass(frozen=True)
+class Order:
+    request: ImageRequest
+    rewriting: Rewriting | None
+    origins: Origins
+
+
+def read_order(body: Body, files: Mapping[str, list[Attachment]], headers: Mapping[str, str], sampling: Body) -> Order:
+    """`files` has `images`, and may have `mask` and `mask_image`. `sampling` is for the language model."""
+    *earlier, own = _stages(body)
+    fields, origins = _respelt(body)
+    laid_over, more_origins = _respelt(own)
+    fields, origins = fields | laid_over, origins | more_origins
+    refuse_unsupported(fields, _UNSUPPORTED)
+    rewriting = read_rewriting(fields, sampling | (earlier[0] if earlier else {}))
+    extras = without_nulls(from_json(fields.get("extra_params", {}), "extra_params"), "extra_params")
+    fields |= {"lora": _loras(fields), "extra_params": extras, "cache_salt": cache_partition(fields, headers)}
+    masks = {name: files[name][0] for name in ("mask", "mask_image") if files.get(name)}
+    try:
+        request = convert(fields | _OURS | masks | {"images": files["images"]}, ImageRequest)
+        request.check()
+    except RequestError as error:
+        raise RequestError.from_event(renamed(error.event, origins)) from None
+    return Order(request, rewriting, origins)
+
+
+def _stages(body: Body) -> list[Body]:
+    """The language model's fields, if it has a place in the list, and then the denoiser's."""
+    listed = {"sampling_params_list": from_json(body.get("sampling_params_list", []), "sampling_params_list")}
+    stages = [without_nulls(stage or {}, "") for stage in convert(listed, _Stages).sampling_params_list]
+    count = 2 if read_rewriting(body, {}) else 1
+    if len(stages) > count:
+        message = f"'sampling_params_list' is too long: this request has {count} generating stage{'s' * (count > 1)}."
+        raise RequestError(message, "sampling_params_list")
+    stages += [{}] * (count - len(stages))
+    for name in stages[-1].keys() - set(IMAGE_FIELDS) | stages[-1].keys() & {"prompt", *REWRITING_FIELDS}:
+        param = f"sampling_params_list[{count - 1}].{name[:64]}"
+        raise RequestError(f"'{param}' is no setting of the stage that makes pictures.", param)
+    return stages
+
+
+def _respelt(given: Body) -> tuple[Body, Origins]:
+    fields, origins = {name: value for name, value in given.items() if value != "" or name == "prompt"}, {}
+    for spelling, name in _SPELLINGS.items():
+        if spelling in fields:
+            value = fields.pop(spelling)
+            # Clients of chat send an `n` of 1 by themselves.
+            if fields.get(name, value) not in (value, *([1] if name == "n" else [])):
+                raise RequestError(f"'{spelling}' and '{name}' differ; give one of them.", spelling)
+            fields[name], origins[name] = value, spelling
+    if sides := _sides(fields.pop("size", "auto")):
+        if any(str(fields.get(name, side)) != str(side) for name, side in sides.items()):
+            raise RequestError("'size' differs from 'width' and 'height'; give one or the other.", "size")
+        fields |= sides
+    elif "width" in fields:
+        origins["size"] = "width"
+    return fields, origins
+
+
+def _sides(size: object) -> dict[str, int]:
+    if size == "auto":
+        return {}
+    sides = re.fullmatch(r"\s*(\d{1,9})\s*[xX*\u00d7]\s*(\d{1,9})\s*", size) if isinstance(size, str) else None
+    if not sides or not all(1 <= int(side) <= MAX_SIDE for side in sides.groups()):
+        raise RequestError(f"'size' must be auto, or WIDTHxHEIGHT with sides from 1 to {MAX_SIDE}.", "size")
+    return {"width": int(sides[1]), "height": int(sides[2])}
+
+
+def _loras(fields: Body) -> list[Body]:
+    """The fields beside `lora` belong to its one entry, or make one."""
+    given = from_json(fields.get("lora") or [], "lora")
+    listed = given if isinstance(given, list) else [given]
+    entries = [{"name": each} if isinstance(each, str) else without_nulls(each, "lora") for each in listed]
+    beside = {key: fields[key] for key in _LORA_KEYS if key in fields}
+    if beside and entries[1:]:
+        raise RequestError(f"With several adapters, '{min(beside)}' belongs inside 'lora'.", min(beside))
+    if not entries and beside in ({}, {"lora_scale": 1}):
+        return []
+    return [_lora([entry, beside]) for entry in entries or [{}]]
+
+
+def _lora(sources: list[Body]) -> Body:
+    def values(*keys: str) -> list[object]:
+        return [source[key] for source in sources for key in keys if source.get(key, "") != ""]
+
+    scales = values("scale", "lora_scale")
+    if any(scale != scales[0] for scale in scales):
+        raise RequestError("'lora_scale' and 'lora.scale' differ.", "lora_scale")
+    numbers = values("int_id", "lora_int_id")
+    return {"names": values("name", *_LORA_NAMES), "scale": (scales or [1])[0], "number": (numbers or [None])[0]}

@@ -1,0 +1,1 @@
+"""Make and edit pictures and video with the pipelines of diffusers."""

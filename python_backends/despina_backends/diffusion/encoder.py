@@ -1,0 +1,143 @@
+"""The encode stage's work: run a request's pipeline up to its first denoising step, and record the encoders."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+from PIL import Image
+from torch import Tensor
+
+from despina_backends.cache import Cache, content_key
+from despina_backends.diffusion import tape
+from despina_backends.diffusion.errors import refusal
+from despina_backends.diffusion.inputs import Inputs, open_inputs
+from despina_backends.diffusion.model import DENOISERS, Model
+from despina_backends.diffusion.options import DiffusionOptions
+from despina_backends.diffusion.planning import Planner
+from despina_backends.diffusion.prompts import Prompts
+from despina_backends.diffusion.tasks import Accounts, DenoiseTask, Plan, Recorded
+from despina_wire.errors import RequestError
+from despina_wire.events import Described, StageReport, Usage
+from despina_wire.image_requests import ImageRequest
+
+_TEXTS = ("prompt", "negative_prompt", "prompt_2", "negative_prompt_2")
+
+Check = Callable[[], None]
+"""Raises if the request has ended."""
+
+
+class _DenoiserReachedError(Exception):
+    pass
+
+
+def _stop(*_: Any, **__: Any) -> NoReturn:
+    raise _DenoiserReachedError
+
+
+class Encoder:
+    """Any thread may call it."""
+
+    def __init__(self, options: DiffusionOptions) -> None:
+        self._model = model = Model(options, "encode")
+        self._planner = Planner(model)
+        self._prompts = Prompts(model.layout)
+        self._cache: Cache[Recorded] = Cache(options.embedding_cache_mb << 20)
+        self._text_lock = threading.Lock()
+        """The text encoders have the active adapters, and their tokenizers have settings that each call changes."""
+        for name in DENOISERS:
+            if denoiser := getattr(model.family.pipeline, name, None):
+                denoiser.forward = _stop
+
+    def describe(self) -> Described:
+        model = self._model
+        mode = next(iter(model.classes))
+        limit = self._prompts.limit(self._planner.setting(mode, "max_sequence_length", {}))
+        lacks, more = (["image"], ["video"]) if model.family.is_video else ([], [])
+        return Described(limit, model.runner, "fp32", list(model.adapters.paths), lacks, more)
+
+    def check(self, request: ImageRequest) -> tuple[Plan, Inputs]:
+        """All that can be refused with no network run."""
+        plan = self._planner.plan(request)
+        if self._model.family.needs_prompt and not request.prompt.strip():
+            raise RequestError("'prompt' must not be empty.", "prompt")
+        arguments = plan.arguments | {"prompt": request.prompt if request.prompt.strip() else ""}
+        limit = self._prompts.limit(self._planner.setting(plan.mode, "max_sequence_length", arguments))
+        for name in arguments.keys() & _TEXTS:
+            param = f"extra_params.{name}" if name.endswith("_2") else name
+            arguments[name] = self._prompts.fit(str(arguments[name]), param, limit, request.truncate_prompt)
+        with self._model.guard.working():
+            return replace(plan, arguments=arguments), open_inputs(request, plan, self._model.family)
+
+    def encode(self, request: ImageRequest, check: Check) -> DenoiseTask:
+        started, family = time.perf_counter(), self._model.family
+        plan, inputs = self.check(request)
+        recorder = _Recorder(self._model, self._cache, self._text_lock, plan, request.cache_salt, check)
+        if not family.is_whole:
+            self._rehearse(plan, inputs, recorder)
+        texts = [str(plan.arguments[name]) for name in _TEXTS if name in plan.arguments]
+        text_tokens, sizes = sum(map(self._prompts.count, texts)), [picture.size for picture in inputs.pictures]
+        picture_tokens = sum(map(family.count_tokens, sizes))
+        elapsed_ms, tokens = (time.perf_counter() - started) * 1000, text_tokens + picture_tokens
+        cached = text_tokens if recorder.is_cached else 0
+        usage = Usage(tokens, cached, 0, 0.0, elapsed_ms, 0.0, prompt_image_tokens=picture_tokens)
+        report = StageReport("encode", elapsed_ms, sum(map(len, texts)), "characters", tokens, "tokens")
+        accounts = Accounts(usage, [report])
+        return DenoiseTask(plan=plan, tape=recorder.tape, picture_sizes=sizes, masked=inputs.masked, accounts=accounts)
+
+    def _rehearse(self, plan: Plan, inputs: Inputs, recorder: "_Recorder") -> None:
+        call = self._model.call(plan, plan.seeds[0], inputs.pictures, inputs.mask)
+        tape.intercept(call.pipeline, recorder)
+        try:
+            with self._model.guard.working():
+                call.run()
+        except _DenoiserReachedError:
+            return
+        except ValueError as error:
+            raise refusal(error, plan) from None
+        raise RequestError("'strength' leaves no step to run; raise it, or 'num_inference_steps'.", "strength")
+
+
+class _Recorder:
+    def __init__(
+        self, model: Model, cache: Cache[Recorded], lock: threading.Lock, plan: Plan, salt: str, check: Check
+    ) -> None:
+        self._model, self._cache, self._lock = model, cache, lock
+        self._plan, self._salt, self._check = plan, salt, check
+        self._hits: list[bool] = []
+        self.tape: list[Recorded] = []
+
+    @property
+    def is_cached(self) -> bool:
+        return bool(self._hits) and all(self._hits)
+
+    def __call__(self, name: str, encoder: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        self._check()
+        settings = self._plan.is_tiled if name == tape.VAE else self._plan.adapters
+        key = content_key(self._salt, name.encode(), settings, _plain([arguments, list(named.items())]))
+        recorded = self._cache.get(key)
+        if name != tape.VAE:
+            self._hits.append(recorded is not None)
+        if recorded is None:
+            if name == tape.VAE:
+                recorded = tape.record(name, encoder(*arguments, **named))
+            else:
+                with self._lock:
+                    self._model.adapters.activate(self._plan.adapters)
+                    recorded = tape.record(name, encoder(*arguments, **named))
+            self._cache.put(key, recorded, 1024 + sum(len(blob.data) for blob in recorded.values if blob))
+        self.tape.append(recorded)
+        return tape.play(recorded)
+
+
+def _plain(value: object) -> object:
+    """With a hash in place of each picture and tensor, so that its `repr` tells it from any other."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Image.Image):
+        return value.mode, value.size, hashlib.sha256(value.tobytes()).digest()
+    if isinstance(value, Tensor):
+        return value.shape, hashlib.sha256(value.contiguous().numpy().data).digest()
+    return value

@@ -1,0 +1,124 @@
+"""What the stages must know of a family. Its loop, schedulers and models are diffusers' own."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from despina_backends.diffusion.layout import Layout
+from despina_backends.diffusion.tasks import Argument, Mode, Plan, Size
+from despina_wire.errors import RequestError
+from despina_wire.image_requests import ImageRequest
+
+Arguments = dict[str, Argument]
+
+
+def cannot_honour(param: str, reason: str) -> RequestError:
+    return RequestError(f"'{param}' cannot be honoured: {reason}.", param, code="unsupported_parameter")
+
+
+class Family(ABC):
+    pipelines: dict[Mode, str]
+    """The names of diffusers' classes. A checkpoint that names one of them is of this family."""
+
+    max_pictures: ClassVar[int] = 1
+    fits_pictures: ClassVar[bool] = True
+    """The picture is what is changed, and so is brought to the canvas's size. Otherwise it is only looked at."""
+    has_alpha: ClassVar[bool] = False
+    is_video: ClassVar[bool] = False
+    is_whole: ClassVar[bool] = False
+    """The denoise stage runs all of the pipeline, for one picture at a time."""
+    needs_prompt: ClassVar[bool] = True
+    shared_inputs: ClassVar[tuple[str, ...]] = ()
+    """Tensors that the denoiser takes once for all rows."""
+    ragged_inputs: ClassVar[tuple[str, ...]] = ()
+    """Those that `align` makes alike."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+
+    @classmethod
+    def own_components(cls, layout: Layout) -> dict[str, Any]:
+        """Those that diffusers cannot load by itself."""
+        return {}
+
+    @property
+    @abstractmethod
+    def grid(self) -> int:
+        """Each side of the canvas is a multiple of this many pixels."""
+
+    @property
+    @abstractmethod
+    def default_size(self) -> Size: ...
+
+    @abstractmethod
+    def guidance(self, request: ImageRequest, arguments: Arguments) -> Arguments:
+        """The arguments for the request's guidance and negative prompt. `arguments` are the rest, with defaults."""
+
+    @abstractmethod
+    def vae_input(self, latents: Tensor, plan: Plan) -> Tensor:
+        """From latents as the pipeline's loop holds them."""
+
+    def defaults(self) -> Arguments:
+        """Where the model's differ from those in the pipeline's signature."""
+        return {}
+
+    def canvas(self, size: Size, arguments: Arguments) -> Size:
+        width, height = (max(round(side / self.grid), 1) * self.grid for side in size)
+        return width, height
+
+    def count_frames(self, arguments: Arguments) -> int:
+        return 1
+
+    def count_tokens(self, size: Size, num_frames: int = 1) -> int:
+        """Places in the denoiser's input."""
+        return size[0] // self.grid * (size[1] // self.grid) * num_frames
+
+    def image_argument(self, pictures: list[Image.Image]) -> Any:
+        return pictures[0]
+
+    def estimate(self, scheduler: Any, prediction: Tensor, timestep: Tensor, latents: Tensor) -> Tensor:
+        """The finished latents that one step's prediction points to. This is for flow matching."""
+        estimate: Tensor = latents - timestep / scheduler.config.num_train_timesteps * prediction
+        return estimate
+
+    def align(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return calls
+
+
+def true_guidance(request: ImageRequest, arguments: Arguments, is_distilled: bool, blank: str) -> Arguments:
+    """For models whose `guidance_scale` is an input, if they have one, and whose `true_cfg_scale` is a second pass."""
+    chosen: Arguments = {}
+    if request.guidance_scale is not None and is_distilled:
+        chosen["guidance_scale"] = request.guidance_scale
+    elif (request.guidance_scale or 0) > 1:
+        raise cannot_honour("guidance_scale", "this model takes none; 'true_cfg_scale' guides it")
+    scale = request.true_cfg_scale
+    if request.negative_prompt and float(arguments["true_cfg_scale"] if scale is None else scale) <= 1:
+        raise cannot_honour("negative_prompt", "it needs a 'true_cfg_scale' above 1")
+    if scale is not None:
+        chosen["true_cfg_scale"] = scale
+    if request.negative_prompt or (scale or 0) > 1:
+        chosen["negative_prompt"] = request.negative_prompt or blank
+    return chosen
+
+
+def plain_guidance(request: ImageRequest, arguments: Arguments) -> Arguments:
+    """For models whose `guidance_scale` above 1 is a second pass."""
+    if (request.true_cfg_scale or 0) > 1:
+        raise cannot_honour("true_cfg_scale", "this model is guided by 'guidance_scale'")
+    chosen: Arguments = {} if request.guidance_scale is None else {"guidance_scale": request.guidance_scale}
+    if not request.negative_prompt:
+        return chosen
+    if float((arguments | chosen).get("guidance_scale", 0)) <= 1:
+        raise cannot_honour("negative_prompt", "it needs a 'guidance_scale' above 1")
+    return chosen | {"negative_prompt": request.negative_prompt}
+
+
+def unstandardized(latents: Tensor, vae: Any, scale: float = 1.0) -> Tensor:
+    """For a VAE whose configuration has each channel's mean and deviation."""
+    shape = (1, -1, *[1] * (latents.ndim - 2))
+    mean, deviation = (torch.tensor(vae.config[name]).view(shape) for name in ("latents_mean", "latents_std"))
+    return latents * deviation / scale + mean

@@ -1,0 +1,101 @@
+"""Qwen-Image, with its Edit and Layered forms."""
+
+from typing import Any
+
+import torch
+from diffusers.pipelines.qwenimage.pipeline_qwenimage_layered import calculate_dimensions
+from PIL import Image
+from torch import Tensor
+from transformers import Qwen2VLProcessor
+
+from despina_backends.diffusion.families.base import Arguments, Family, true_guidance, unstandardized
+from despina_backends.diffusion.layout import Layout
+from despina_backends.diffusion.tasks import Plan, Size
+from despina_wire.image_requests import MAX_IMAGES, ImageRequest
+
+
+class PictureProcessor(Qwen2VLProcessor):
+    """transformers reads a processor's parts off this signature. The part for video would need torchvision."""
+
+    def __init__(self, image_processor: Any = None, tokenizer: Any = None, chat_template: Any = None) -> None:
+        super().__init__(image_processor, tokenizer, None, chat_template)  # type: ignore[no-untyped-call]
+
+
+class QwenImage(Family):
+    pipelines = {
+        "create": "QwenImagePipeline",
+        "edit": "QwenImageImg2ImgPipeline",
+        "inpaint": "QwenImageInpaintPipeline",
+    }
+    ragged_inputs = ("encoder_hidden_states", "encoder_hidden_states_mask")
+
+    @classmethod
+    def own_components(cls, layout: Layout) -> dict[str, Any]:
+        if "processor" not in layout.components:
+            return {}
+        return {"processor": PictureProcessor.from_pretrained(layout.folder / "processor")}
+
+    @property
+    def grid(self) -> int:
+        return 2 * int(self.pipeline.vae_scale_factor)
+
+    @property
+    def default_size(self) -> Size:
+        side = self.pipeline.default_sample_size * self.pipeline.vae_scale_factor
+        return side, side
+
+    def defaults(self) -> Arguments:
+        return {"guidance_scale": 1.0} if self.pipeline.transformer.config.guidance_embeds else {}
+
+    def guidance(self, request: ImageRequest, arguments: Arguments) -> Arguments:
+        return true_guidance(request, arguments, self.pipeline.transformer.config.guidance_embeds, blank=" ")
+
+    def vae_input(self, latents: Tensor, plan: Plan) -> Tensor:
+        pipeline, (width, height) = self.pipeline, plan.canvas
+        return unstandardized(pipeline._unpack_latents(latents, height, width, pipeline.vae_scale_factor), pipeline.vae)
+
+    def align(self, calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Pad the prompts to one length."""
+        states_name, mask_name = self.ragged_inputs
+        length = max(call[states_name].shape[1] for call in calls)
+
+        def padded(call: dict[str, Any]) -> dict[str, Any]:
+            states, mask = call[states_name], call[mask_name]
+            mask, spare = torch.ones(states.shape[:2]) if mask is None else mask, length - states.shape[1]
+            pad = torch.nn.functional.pad
+            return call | {states_name: pad(states, (0, 0, 0, spare)), mask_name: pad(mask, (0, spare)).bool()}
+
+        return [padded(call) for call in calls]
+
+
+class QwenImageEdit(QwenImage):
+    pipelines = {"edit": "QwenImageEditPipeline"}
+    fits_pictures = False
+
+
+class QwenImageEditPlus(QwenImageEdit):
+    pipelines = {"edit": "QwenImageEditPlusPipeline"}
+    max_pictures = MAX_IMAGES
+
+    def image_argument(self, pictures: list[Image.Image]) -> Any:
+        return pictures
+
+
+class QwenImageLayered(QwenImage):
+    pipelines = {"edit": "QwenImageLayeredPipeline"}
+    has_alpha = True
+    needs_prompt = False
+
+    def canvas(self, size: Size, arguments: Arguments) -> Size:
+        """The model works at one of two areas, whatever the size."""
+        width, height = calculate_dimensions(int(arguments["resolution"]) ** 2, size[0] / size[1])
+        return width, height
+
+    def count_frames(self, arguments: Arguments) -> int:
+        return int(arguments["layers"])
+
+    def vae_input(self, latents: Tensor, plan: Plan) -> Tensor:
+        """One row for each layer. The first frame is the whole picture, and is left out."""
+        pipeline, (width, height) = self.pipeline, plan.canvas
+        frames = pipeline._unpack_latents(latents, height, width, plan.num_frames, pipeline.vae_scale_factor)
+        return unstandardized(frames, pipeline.vae)[:, :, 1:].transpose(0, 2)

@@ -1,0 +1,1 @@
+"""Stable Diffusion's text encoders, UNet and VAE as graphs."""

@@ -1,0 +1,62 @@
+"""Which of a checkpoint's networks have graphs, and where those are kept."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from despina_backends.diffusion.layout import Layout
+from despina_backends.diffusion.options import DiffusionOptions
+from despina_backends.graphs.kernels import find_kernels
+from despina_backends.graphs.store import cached
+
+FORMAT = 1
+"""Raise this with any change to what a build writes."""
+
+GRAPH_FILE = "graph.onnx"
+
+UNET_PIPELINES = tuple(
+    f"{stem}{task}Pipeline"
+    for stem in ("StableDiffusion", "StableDiffusionXL", "LatentConsistencyModel")
+    for task in ("", "Img2Img", "Inpaint")
+)
+_PARTS = {
+    "text_encoder": ("CLIPTextModel", "CLIPTextModelWithProjection"),
+    "text_encoder_2": ("CLIPTextModel", "CLIPTextModelWithProjection"),
+    "unet": ("UNet2DConditionModel",),
+    "vae.encoder": ("AutoencoderKL",),
+    "vae.decoder": ("AutoencoderKL",),
+}
+
+
+@dataclass(frozen=True)
+class Graph:
+    path: Path
+    kernels: Path | None
+
+
+def graph_parts(layout: Layout, options: DiffusionOptions) -> list[str]:
+    """A part is a component, or a module within one."""
+    if options.runner != "graph" or layout.class_name not in UNET_PIPELINES:
+        return []
+    classes = {name: kind for name, (_, kind) in layout.components.items()}
+    return [part for part, kinds in _PARTS.items() if classes.get(part.partition(".")[0]) in kinds]
+
+
+def find_graph(layout: Layout, part: str) -> Graph | None:
+    """Builds it if need be. `None` means that this form of the network runs only in torch."""
+    kernels = find_kernels()[0]
+    key = {
+        "diffusion_format": FORMAT,
+        "part": part,
+        "revision": layout.revision(part.partition(".")[0]),
+        "with_kernels": kernels is not None,
+        "libraries": {name: version(name) for name in ("onnx", "diffusers", "transformers")},
+    }
+
+    def build(folder: Path) -> None:
+        from despina_backends.diffusion.graphs.build import build_part  # It imports torch.
+
+        build_part(layout, part, Graph(folder / GRAPH_FILE, kernels))
+
+    path = cached(key, build) / GRAPH_FILE
+    return Graph(path, kernels) if path.exists() else None

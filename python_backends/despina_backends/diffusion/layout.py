@@ -1,0 +1,108 @@
+"""Find or download a diffusers checkpoint, and tell what it is made of, with no model library."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from despina_backends.checkpoint import Checkpoint
+from despina_backends.hub import cached_folder, download, local_folder
+from despina_wire.errors import SetupError
+
+INDEX = "model_index.json"
+
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
+_STEMS = ("model", "diffusion_pytorch_model")
+_VARIANTS = ("", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Layout:
+    folder: Path
+
+    def read(self, name: str) -> dict[str, Any]:
+        return Checkpoint(self.folder).read(name)
+
+    @property
+    def index(self) -> dict[str, Any]:
+        return self.read(INDEX)
+
+    @property
+    def class_name(self) -> str:
+        return str(self.index.get("_class_name"))
+
+    @property
+    def components(self) -> dict[str, tuple[str, str]]:
+        """Each one's library and class."""
+        listed = {name: value for name, value in self.index.items() if isinstance(value, list) and len(value) == 2}
+        return {name: (str(library), str(kind)) for name, (library, kind) in listed.items() if library and kind}
+
+    @property
+    def left_out(self) -> list[str]:
+        return [name for name, value in self.index.items() if value == [None, None]]
+
+    @property
+    def networks(self) -> list[str]:
+        """The components that have weights."""
+        return [
+            name
+            for name, (_, kind) in self.components.items()
+            if (self.folder / name / "config.json").is_file() and "Tokenizer" not in kind and "Processor" not in kind
+        ]
+
+    def variant(self, network: str) -> str | None:
+        """Such as `fp16`, for a network whose weights come only in that form."""
+        return next((variant for variant in _VARIANTS if self._files(network, variant)), None) or None
+
+    def weight_files(self, network: str) -> list[Path]:
+        return self._files(network, self.variant(network) or "")
+
+    def missing(self) -> list[str]:
+        absent = [f"{name} folder" for name in self.components if not (self.folder / name).is_dir()]
+        return absent + [f"safetensors weights for its {name}" for name in self.networks if not self.weight_files(name)]
+
+    def revision(self, network: str) -> str:
+        """Changes whenever the network's weights or architecture do, without reading the weights."""
+        files = self.weight_files(network)
+        stamps = [(bytes(path.resolve()).hex(), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        config = self.read(f"{network}/config.json")
+        return hashlib.sha256(json.dumps([config, stamps]).encode()).hexdigest()
+
+    def _files(self, network: str, variant: str) -> list[Path]:
+        """None unless all are there."""
+        paths = [self.folder / network / name for name in _weight_names(self.folder / network, variant)]
+        whole = [path for path in paths if path.is_file() and path.name.partition(".")[0] in _STEMS]
+        shards = [path for path in paths if "-of-" in path.name]
+        if shards and all(path.is_file() for path in shards):
+            return shards
+        return [path for path in whole if path not in shards][:1]
+
+
+def _weight_names(folder: Path, variant: str) -> list[str]:
+    """The shards that an index lists, and the names that weights in one file may have."""
+    suffix = f".{variant}" if variant else ""
+    indices = [Checkpoint(folder).read(f"{stem}.safetensors.index{suffix}.json") for stem in _STEMS]
+    shards = sorted({name for index in indices for name in index.get("weight_map", {}).values()})
+    return [*shards, *(f"{stem}{suffix}.safetensors" for stem in _STEMS)]
+
+
+def find_index(source: str) -> Layout:
+    """Of a checkpoint on the hub, only the index is sure to be there."""
+    return Layout(local_folder(source) or cached_folder(source, INDEX) or download(source, [INDEX]))
+
+
+def find_layout(source: str) -> Layout:
+    """A checkpoint on the hub often holds its weights in several forms. Only one is downloaded."""
+    layout = find_index(source)
+    if layout.missing() and not local_folder(source):
+        layout = Layout(download(source, [INDEX, *(f"{name}/{p}" for name in layout.components for p in _SMALL_FILES)]))
+        for variant in _VARIANTS:
+            lacking = [name for name in layout.networks if not layout.weight_files(name)]
+            if wanted := [
+                f"{name}/{each}" for name in lacking for each in _weight_names(layout.folder / name, variant)
+            ]:
+                download(source, wanted)
+    if missing := layout.missing():
+        raise SetupError(f"Cannot serve '{source}': it has no {' and no '.join(missing)}.")
+    return layout

@@ -1,0 +1,66 @@
+"""Load one network of a checkpoint, with its weights or hollow.
+
+A pipeline reads the settings of all its networks. A hollow one has those, and weights that take no memory.
+"""
+
+import itertools
+from importlib import import_module
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from despina_backends.diffusion.errors import one_line
+from despina_backends.diffusion.layout import Layout
+from despina_wire.errors import SetupError
+
+_LIBRARIES = ("diffusers", "transformers")
+
+# Their warnings quote prompts, and their progress bars would fill Triton's log.
+for _library in (diffusers, transformers):
+    _library.utils.logging.set_verbosity_error()
+    _library.utils.logging.disable_progress_bar()
+
+
+def component_class(layout: Layout, name: str) -> Any:
+    library, kind = layout.components[name]
+    try:
+        return getattr(import_module(library if library in _LIBRARIES else f"diffusers.pipelines.{library}"), kind)
+    except (ImportError, AttributeError):
+        message = f"its {name} is a {library}.{kind}, which diffusers lacks, and a checkpoint's own code never runs"
+        raise SetupError(f"Cannot serve {layout.folder}: {message}.") from None
+
+
+def load_network(layout: Layout, name: str) -> Any:
+    settings = {"dtype": torch.float32, "variant": layout.variant(name), "use_safetensors": True}
+    try:
+        network, report = component_class(layout, name).from_pretrained(
+            layout.folder / name, output_loading_info=True, **settings
+        )
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        raise SetupError(f"Cannot load the {name} of {layout.folder}: {one_line(error)}.") from None
+    if missing := sorted(report["missing_keys"]):  # The libraries would leave them random.
+        raise SetupError(f"Cannot load the {name} of {layout.folder}: its weights lack {missing[0]}.")
+    return network
+
+
+def hollow_network(layout: Layout, name: str) -> Any:
+    kind, folder = component_class(layout, name), layout.folder / name
+    with torch.device("meta"):
+        if issubclass(kind, diffusers.ModelMixin):
+            network = kind.from_config(kind.load_config(folder))
+        else:
+            network = kind(kind.config_class.from_pretrained(folder))
+    return hollow_out(network.eval())
+
+
+def hollow_out(network: Any) -> Any:
+    """Its weights are not numbers, so that no picture can come of them. Norms that were loaded stay."""
+    for module in network.modules():
+        for name, tensor in list(itertools.chain(module.named_parameters("", False), module.named_buffers("", False))):
+            if tensor.ndim < 2 and not tensor.is_meta:
+                continue
+            empty = torch.full((), torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype).expand_as(tensor)
+            setattr(module, name, torch.nn.Parameter(empty, False) if isinstance(tensor, torch.nn.Parameter) else empty)
+    return network

@@ -1,0 +1,158 @@
+"""Fill a request in with the model's defaults, and refuse what the model cannot honour."""
+
+import inspect
+import secrets
+from typing import Any
+
+import msgspec
+
+from despina_backends.diffusion.families.base import Arguments, cannot_honour
+from despina_backends.diffusion.model import Model, scheduler_shift
+from despina_backends.diffusion.tasks import Mode, Output, Plan, Size
+from despina_backends.media.pictures import picture_size
+from despina_wire.errors import RequestError
+from despina_wire.image_requests import MAX_SIDE, ImageRequest
+
+_STEPS_BY_QUALITY = {"low": 0.5, "high": 1.5, "hd": 1.5}
+_PLAIN_ARGUMENTS = ("num_inference_steps", "strength", "layers", "num_frames", "guidance_scale_2")
+_NEGATIVE_ONLY = ("negative_prompt_2", "guidance_rescale", "cfg_normalize")
+_DEFAULT_FPS = 16.0
+_MAX_ASPECT = 32
+
+
+class Planner:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._family = model.family
+        self._takes_shift = scheduler_shift(model.layout) is not None
+        self._defaults = {mode: _signature(kind) | self._family.defaults() for mode, kind in model.classes.items()}
+
+    def plan(self, request: ImageRequest) -> Plan:
+        """Its arguments lack only the prompt."""
+        request.check()
+        mode = self._mode(request)
+        self._refuse_features(request)
+        arguments = self._arguments(request, self._defaults[mode])
+        known = self._defaults[mode] | arguments
+        size = self._size(request)
+        canvas = self._family.canvas(size or self._family.default_size, known)
+        if size and "width" in known:
+            arguments |= {"width": canvas[0], "height": canvas[1]}
+        first = secrets.randbelow(2**31) if request.seed is None else request.seed
+        return Plan(
+            mode=mode,
+            arguments=arguments,
+            seeds=[(first + index + 2**63) % 2**64 - 2**63 for index in range(request.n)],
+            canvas=canvas,
+            num_frames=self._family.count_frames(known),
+            output=self._output(request, size),
+            adapters=self._model.adapters.scales(request.lora),
+            flow_shift=request.flow_shift,
+            is_tiled=request.vae_use_tiling,
+            num_previews=request.partial_images,
+            priority=request.priority,
+        )
+
+    def setting(self, mode: Mode, name: str, arguments: Arguments) -> Any:
+        return (self._defaults[mode] | arguments).get(name)
+
+    def _mode(self, request: ImageRequest) -> Mode:
+        mask, modes, most = request.mask or request.mask_image, self._model.classes, self._family.max_pictures
+        mode: Mode = "inpaint" if mask else "edit" if request.images else "create"
+        if request.images and not modes.keys() - {"create"}:
+            raise cannot_honour(request.images[0].param, "this model takes no pictures")
+        if len(request.images) > most:
+            param = request.images[most].param
+            raise RequestError(f"This model takes one picture, and '{param}' is a second.", param)
+        if mode in modes:
+            return mode
+        if mask:
+            raise cannot_honour(mask.param, "this model takes no mask")
+        if request.images:
+            raise RequestError("This model only repaints a part of a picture; give a 'mask'.", "mask")
+        raise RequestError("This model only edits; give it an 'image', at /v1/images/edits or in a chat.", "image")
+
+    def _refuse_features(self, request: ImageRequest) -> None:
+        family, model = self._family, self._model
+        is_plain = not (family.is_video or family.has_alpha or family.is_whole)
+        if family.is_video and not request.allows_video:
+            raise RequestError("This model makes video, which /v1/chat/completions serves.", "model")
+        refusals = {
+            "fps": (request.fps and not family.is_video, "this model makes no video"),
+            "flow_shift": (request.flow_shift and not self._takes_shift, "this model is not of flow matching"),
+            "partial_images": (request.partial_images and not is_plain, "this model has no previews"),
+            "moderation": (request.moderation == "low" and model.is_checked, "the safety checker has one level"),
+            "vae_use_tiling": (request.vae_use_tiling and "vae" not in model.layout.components, "there is no VAE"),
+            "background": (
+                request.background == ("opaque" if family.has_alpha else "transparent"),
+                f"this model's pictures {'have' if family.has_alpha else 'have no'} transparency",
+            ),
+        }
+        for param, (is_refused, reason) in refusals.items():
+            if is_refused:
+                raise cannot_honour(param, reason)
+
+    def _arguments(self, request: ImageRequest, defaults: dict[str, Any]) -> Arguments:
+        steps = defaults["num_inference_steps"] or 50
+        chosen: Arguments = self._family.defaults()
+        chosen["num_inference_steps"] = max(1, round(steps * _STEPS_BY_QUALITY.get(request.quality, 1)))
+        chosen |= {name: value for name in _PLAIN_ARGUMENTS if (value := getattr(request, name)) is not None}
+        if request.num_frames == 1 and "num_frames" not in defaults:
+            del chosen["num_frames"]
+        chosen |= self._family.guidance(request, defaults | chosen)
+        extras: Arguments = msgspec.to_builtins(request.extra_params)
+        for name in (chosen | extras).keys() - defaults.keys():
+            raise cannot_honour(f"extra_params.{name}" if name in extras else name, "this model has no such setting")
+        for name in _NEGATIVE_ONLY:
+            if extras.get(name) and not _has_second_pass(defaults | chosen):
+                raise cannot_honour(f"extra_params.{name}", "it acts on guidance, and this request has none")
+        return chosen | extras
+
+    def _size(self, request: ImageRequest) -> Size | None:
+        """A picture's own size need not fit the grid: it is drawn at the nearest that does, and scaled back."""
+        grid, most = self._family.grid, self._model.options.max_pixels
+        if request.width and request.height:
+            size, subject = (request.width, request.height), "'size' is"
+            if request.width % grid or request.height % grid:
+                raise RequestError(f"Each side of 'size' must be a multiple of {grid} for this model.", "size")
+        elif request.images:
+            first = request.images[0]
+            size, subject = picture_size(first.file.data, first.param), "With no 'size', the picture's own counts:"
+        else:
+            return None if self._family.is_whole else self._family.default_size
+        if size[0] * size[1] > most or max(size) > MAX_SIDE:
+            limit = f"{most:,} pixels, and {MAX_SIDE} on a side"
+            raise RequestError(f"{subject} {size[0]}x{size[1]}, and the most is {limit}.", "size")
+        if not self._family.fits_pictures or self._family.has_alpha:
+            self._check_aspects(request, size)
+        return size
+
+    def _check_aspects(self, request: ImageRequest, size: Size) -> None:
+        """These models scale a picture to a fixed area, in steps of 32 pixels, which leaves nothing of a thin one."""
+        sizes = {each.param: picture_size(each.file.data, each.param) for each in request.images} | {"size": size}
+        for param, sides in sizes.items():
+            if max(sides) > _MAX_ASPECT * min(sides):
+                raise RequestError(f"In '{param}', one side is more than {_MAX_ASPECT} times the other.", param)
+
+    def _output(self, request: ImageRequest, size: Size | None) -> Output:
+        family, asked = self._family, request.output_format
+        if asked and family.is_video != (asked == "mp4"):
+            raise cannot_honour("output_format", f"this model makes {'only mp4' if family.is_video else 'no video'}")
+        if asked == "jpeg" and family.has_alpha:
+            raise cannot_honour("output_format", "layers need the transparency of png or webp")
+        return Output(
+            size=size,
+            format=asked or ("mp4" if family.is_video else "png"),
+            compression=request.output_compression,
+            fps=request.fps or _DEFAULT_FPS,
+        )
+
+
+def _signature(kind: Any) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(kind.__call__).parameters.items()}
+
+
+def _has_second_pass(arguments: dict[str, Any]) -> bool:
+    if "true_cfg_scale" in arguments:
+        return bool(arguments["true_cfg_scale"] > 1 and arguments["negative_prompt"] is not None)
+    return bool((arguments.get("guidance_scale") or 0) > 1)

@@ -1,0 +1,54 @@
+"""Record what a pipeline's encoders give in one stage, and play it back to the same call in the next."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from torch import Tensor
+
+from despina_backends.diffusion.tasks import Recorded
+from despina_backends.diffusion.tensors import pack_tensor, unpack_tensor
+
+VAE = "vae"
+_METHODS = ("encode_prompt", "encode_image", "get_image_caption")
+
+Handler = Callable[..., Any]
+"""Takes the encoder's name, the encoder, and then its arguments."""
+
+
+def intercept(pipeline: Any, handler: Handler) -> None:
+    """The pipeline and its VAE must be the call's own copies."""
+    for name in _METHODS:
+        if hasattr(pipeline, name):
+            setattr(pipeline, name, partial(handler, name, getattr(pipeline, name)))
+    pipeline.vae.encode = partial(handler, VAE, pipeline.vae.encode)
+
+
+def record(encoder: str, result: Any) -> Recorded:
+    """Of a VAE it is the distribution, so that each picture draws from it with its own generator."""
+    if isinstance(result, str):
+        return Recorded(encoder, [], text=result)
+    if encoder == VAE:
+        result = result.latent_dist.parameters if hasattr(result, "latent_dist") else (result.latents,)
+    if isinstance(result, Tensor):
+        return Recorded(encoder, [pack_tensor(result)], is_tuple=False)
+    return Recorded(encoder, [None if value is None else pack_tensor(value) for value in result])
+
+
+def play(recorded: Recorded) -> Any:
+    if recorded.text is not None:
+        return recorded.text
+    values: list[Any] = [None if blob is None else unpack_tensor(blob) for blob in recorded.values]
+    if recorded.encoder != VAE:
+        return tuple(values) if recorded.is_tuple else values[0]
+    if recorded.is_tuple:  # A VAE with no distribution, such as TAESD.
+        return SimpleNamespace(latents=values[0])
+    return SimpleNamespace(latent_dist=DiagonalGaussianDistribution(values[0]))
+
+
+def player(tape: list[Recorded]) -> Handler:
+    left = deque(tape)
+    return lambda *_, **__: play(left.popleft())
