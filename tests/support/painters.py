@@ -19,6 +19,8 @@ _LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "
 _T5 = {"vocab_size": 300, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _STANDARD = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 0.8, 1.1, 2.0]}
+_WIDER = {name: values + values[::-1] for name, values in _STANDARD.items()}
+"""With four channels, the layered pipeline would take an RGBA picture for latents."""
 
 
 def clip_tokenizer():
@@ -127,11 +129,11 @@ def _qwen(kind=d.QwenImagePipeline, channels=3, **transformer):
     depth = 3 if kind is d.QwenImagePipeline else 4
     shrinking = {"dim_mult": [1] * depth + [2], "temperal_downsample": [False] * (depth - 2) + [True, True]}
     heads = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": [4, 4, 8]}
-    sizes = {"in_channels": 16, "out_channels": 4, "joint_attention_dim": 32, "num_layers": 2}
+    sizes = {"in_channels": 32, "out_channels": 8, "joint_attention_dim": 32, "num_layers": 5 - depth}
     processor = PictureProcessor(Qwen2VLImageProcessorPil(max_pixels=20_000), tokenizer)
     return kind(
         scheduler=d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
-        vae=d.AutoencoderKLQwenImage(4, 4, num_res_blocks=1, input_channels=channels, **shrinking, **_STANDARD),
+        vae=d.AutoencoderKLQwenImage(4, 8, num_res_blocks=1, input_channels=channels, **shrinking, **_WIDER),
         text_encoder=t.Qwen2_5_VLForConditionalGeneration(config),
         tokenizer=tokenizer,
         transformer=d.QwenImageTransformer2DModel(**heads, **sizes, **transformer),
@@ -197,15 +199,24 @@ PAINTERS = {
 }
 
 
+def _stir(network):
+    """As they start, norms and biases would hide a mistake, and a deep VAE would all but ignore its input."""
+    for module in network.modules():
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d):
+            torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+        if isinstance(module, torch.nn.Conv3d):  # A picture is one frame, and meets a third of these weights.
+            module.weight.data *= module.kernel_size[0] ** 0.5
+    for parameter in network.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+
+
 def write_painter(kind, folder):
     torch.manual_seed(0)
     pipeline = PAINTERS[kind]()
     for name, network in pipeline.components.items():
         if isinstance(network, torch.nn.Module) and name != "safety_checker":
-            for (
-                parameter
-            ) in network.parameters():  # Norms and biases start as ones or zeros, which would hide a mistake.
-                parameter.data += (0.1 if parameter.ndim == 1 else 0.02) * torch.randn_like(parameter)
+            _stir(network)
     if "processor" in pipeline.components:  # As published checkpoints name it.
         pipeline.register_to_config(processor=("transformers", "Qwen2VLProcessor"))
     pipeline.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """Run the image stages' work with no Triton, and hold pictures against diffusers."""
 
+import base64
 import io
 import queue
 from contextlib import contextmanager
@@ -83,8 +84,8 @@ class Stages:
             raise RequestError.from_event(carry.failure)
         return self.decoder.decode(carry, lambda: None)
 
-    def events(self, *prompt, **fields):
-        carries, events = queue.SimpleQueue(), []
+    def events(self, *prompt, into=None, **fields):
+        carries, events = queue.SimpleQueue(), [] if into is None else into
         self.submit(self.encode(*prompt, **fields), carries.put)
         while not events or isinstance(events[-1], Picture):
             events += self.decode(carries.get(timeout=120))
@@ -101,3 +102,23 @@ def running_stages(folder, **options):
         yield stages
     finally:
         stages.engine.close()
+
+
+def generate(server, **fields):
+    body = {"prompt": "a red fox", "seed": 1, "steps": 3} | fields
+    return server.http.post("/v1/images/generations", json=body)
+
+
+def edit(server, files=None, **fields):
+    form = {"prompt": "a red fox", "seed": 1, "steps": 3} | fields
+    return server.http.post("/v1/images/edits", data=form, files=files or {"image": saved(scene())})
+
+
+def pictures_of(response):
+    assert response.status_code == 200, response.text
+    return [pixels(base64.b64decode(item["b64_json"])) for item in response.json()["data"]]
+
+
+def refused_field(response, status=400):
+    assert response.status_code == status, response.text
+    return response.json()["error"]["param"]

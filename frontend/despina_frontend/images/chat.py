@@ -98,7 +98,7 @@ def _read(request: Request, body: Body, model: ServedModel) -> Order:
             )
     fields = body | {"prompt": last["content"], "allows_video": True}
     files = {name: read_files(body, name) for name in MASK_FIELDS} | {"images": last["attachments"]}
-    if read_rewriting(body, {}) is None:
+    if read_rewriting(body) is None:
         refuse_unsupported(
             body, {"sampling text with a model that makes pictures, unless 'bot_task' is set": _SAMPLING}
         )

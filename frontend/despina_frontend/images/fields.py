@@ -53,7 +53,7 @@ def read_order(body: Body, files: Mapping[str, list[Attachment]], headers: Mappi
     laid_over, more_origins = _respelt(own)
     fields, origins = fields | laid_over, origins | more_origins
     refuse_unsupported(fields, _UNSUPPORTED)
-    rewriting = read_rewriting(fields, sampling | (earlier[0] if earlier else {}))
+    rewriting = read_rewriting(fields, sampling, *earlier)
     extras = without_nulls(from_json(fields.get("extra_params", {}), "extra_params"), "extra_params")
     fields |= {"lora": _loras(fields), "extra_params": extras, "cache_salt": cache_partition(fields, headers)}
     masks = {name: files[name][0] for name in ("mask", "mask_image") if files.get(name)}
@@ -69,7 +69,7 @@ def _stages(body: Body) -> list[Body]:
     """The language model's fields, if it has a place in the list, and then the denoiser's."""
     listed = {"sampling_params_list": from_json(body.get("sampling_params_list", []), "sampling_params_list")}
     stages = [without_nulls(stage or {}, "") for stage in convert(listed, _Stages).sampling_params_list]
-    count = 2 if read_rewriting(body, {}) else 1
+    count = 2 if read_rewriting(body) else 1
     if len(stages) > count:
         message = f"'sampling_params_list' is too long: this request has {count} generating stage{'s' * (count > 1)}."
         raise RequestError(message, "sampling_params_list")

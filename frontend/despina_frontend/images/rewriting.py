@@ -63,6 +63,8 @@ class Rewriting:
     system_prompt: str
     is_json: bool
     sampling: Body
+    stage: Body
+    """Its entry of `sampling_params_list`."""
 
     def chat(self, request: ImageRequest, headers: Mapping[str, str], can_see: bool) -> ChatRequest:
         """Its answer goes on to the stages that draw."""
@@ -72,6 +74,7 @@ class Rewriting:
         body: Body = {"max_tokens": _STRUCTURED_TOKENS if schema else _PLAIN_TOKENS, "enable_thinking": False}
         body |= {"priority": request.priority, "cache_salt": request.cache_salt}
         body |= ({} if request.seed is None else {"seed": request.seed}) | self.sampling
+        body["sampling_params_list"] = [self.stage]
         body["messages"] = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         chat = parse_chat(body, headers)
         if can_see:
@@ -96,7 +99,7 @@ def _object(properties: Body) -> Body:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def read_rewriting(body: Body, sampling: Body) -> Rewriting | None:
+def read_rewriting(body: Body, sampling: Body | None = None, stage: Body | None = None) -> Rewriting | None:
     """Any of its fields asks for it, unless `bot_task` is vanilla."""
     given = convert(body, _Fields)
     preset = "" if given.use_system_prompt in ("dynamic", "custom") else given.use_system_prompt
@@ -116,4 +119,6 @@ def read_rewriting(body: Body, sampling: Body) -> Rewriting | None:
     if task == "think" and given.auto_json_caption:
         task = "think_recaption"
     system_prompt = given.system_prompt or _SYSTEM_PROMPTS[preset or _PRESET_BY_TASK[task]]
-    return Rewriting(task, given.prompt_expansion_model, system_prompt, given.auto_json_caption, sampling)
+    return Rewriting(
+        task, given.prompt_expansion_model, system_prompt, given.auto_json_caption, sampling or {}, stage or {}
+    )

@@ -21,6 +21,17 @@ def adapter_file(path: str) -> Path | None:
     return files[0] if len(files) == 1 else next((file for file in files if file.name == _USUAL_FILE), None)
 
 
+def _load(pipeline: Any, file: Path, key: str) -> None:
+    """diffusers passes over weights that are for a network which the pipeline lacks."""
+    place = {"pretrained_model_name_or_path_or_dict": str(file.parent), "weight_name": file.name}
+    pipeline.load_lora_weights(**place, adapter_name=key)
+    read = pipeline.lora_state_dict(**place)
+    meant = {name.partition(".")[0] for name in (read[0] if isinstance(read, tuple) else read)}
+    changed = {network for network, keys in pipeline.get_list_adapters().items() if key in keys}
+    if left_out := sorted(meant - changed):
+        raise ValueError(f"its weights for the {left_out[0]} have no place")
+
+
 class Adapters:
     def __init__(self, listing: str) -> None:
         """One NAME=PATH on each line."""
@@ -33,11 +44,9 @@ class Adapters:
             if (file := adapter_file(path)) is None:
                 raise SetupError(f"The adapter '{name}' must be a safetensors file, or a folder with one: {path}.")
             try:
-                pipeline.load_lora_weights(str(file.parent), weight_name=file.name, adapter_name=self._key(name))
+                _load(pipeline, file, self._key(name))
             except Exception as error:  # Its converters raise what they meet.
                 raise SetupError(f"The adapter '{name}' does not fit this model: {one_line(error)}.") from None
-            if not any(self._key(name) in keys for keys in pipeline.get_list_adapters().values()):
-                raise SetupError(f"The adapter '{name}' does not fit this model: it changes none of its networks.")
         if self.paths:
             self._pipeline = pipeline
             pipeline.disable_lora()

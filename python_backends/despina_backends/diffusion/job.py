@@ -62,11 +62,11 @@ class Job:
         tape.intercept(call.pipeline, tape.player(task.tape))
         if self.plan.num_previews:
             self._watch(call.pipeline, index)
-        self._drafts.append(Draft(index, pack_tensor(call.run()[0])))
+        self._drafts.append(Draft(index, pack_tensor(model.family.denoise(call.run))))
 
-    def _draw_whole(self, run: Callable[[], Any], index: int) -> Blob:
+    def _draw_whole(self, run: Callable[..., Any], index: int) -> Blob:
         try:
-            result = run()
+            result = run(output_type="pil")
         except ValueError as error:
             raise refusal(error, self.plan) from None
         flags = (getattr(result, name, None) for name in ("nsfw_content_detected", "nsfw_detected"))

@@ -35,7 +35,8 @@ class Layout:
     @property
     def components(self) -> dict[str, tuple[str, str]]:
         """Each one's library and class."""
-        listed = {name: value for name, value in self.index.items() if isinstance(value, list) and len(value) == 2}
+        named = {name: value for name, value in self.index.items() if name.isidentifier() and name[0] != "_"}
+        listed = {name: value for name, value in named.items() if isinstance(value, list) and len(value) == 2}
         return {name: (str(library), str(kind)) for name, (library, kind) in listed.items() if library and kind}
 
     @property

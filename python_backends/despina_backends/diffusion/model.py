@@ -64,7 +64,7 @@ class Model:
             arguments["image"] = self.family.image_argument(pictures)
         if mask:
             arguments["mask_image"] = mask.resize(plan.canvas, Image.Resampling.NEAREST)
-        return Call(pipeline, arguments | {"output_type": "pil" if self.family.is_whole else "latent"})
+        return Call(pipeline, arguments)
 
     def vae(self, plan: Plan) -> Any:
         """A copy, since a VAE keeps its tiling and a video's last frames in itself."""
@@ -132,8 +132,8 @@ class Call:
         self.pipeline = pipeline
         self._arguments = arguments
 
-    def run(self) -> Any:
-        return self.pipeline(**self._arguments)
+    def run(self, **more: Any) -> Any:
+        return self.pipeline(**self._arguments, **more)
 
 
 def scheduler_shift(layout: Layout) -> str | None:

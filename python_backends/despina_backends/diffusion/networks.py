@@ -15,21 +15,23 @@ from despina_backends.diffusion.errors import one_line
 from despina_backends.diffusion.layout import Layout
 from despina_wire.errors import SetupError
 
-_LIBRARIES = ("diffusers", "transformers")
-
 # Their warnings quote prompts, and their progress bars would fill Triton's log.
 for _library in (diffusers, transformers):
     _library.utils.logging.set_verbosity_error()
     _library.utils.logging.disable_progress_bar()
 
 
+def module_of(library: str) -> str:
+    """An index also names the modules of diffusers' pipelines as libraries."""
+    return library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
+
+
 def component_class(layout: Layout, name: str) -> Any:
     library, kind = layout.components[name]
     try:
-        return getattr(import_module(library if library in _LIBRARIES else f"diffusers.pipelines.{library}"), kind)
+        return getattr(import_module(module_of(library)), kind)
     except (ImportError, AttributeError):
-        message = f"its {name} is a {library}.{kind}, which diffusers lacks, and a checkpoint's own code never runs"
-        raise SetupError(f"Cannot serve {layout.folder}: {message}.") from None
+        raise SetupError(f"Cannot serve {layout.folder}: its {name} is a {kind}, which {library} lacks.") from None
 
 
 def load_network(layout: Layout, name: str) -> Any:

@@ -8,10 +8,11 @@ import msgspec
 
 from despina_backends.diffusion.families.base import Arguments, cannot_honour
 from despina_backends.diffusion.model import Model, scheduler_shift
+from despina_backends.diffusion.networks import component_class
 from despina_backends.diffusion.tasks import Mode, Output, Plan, Size
 from despina_backends.media.pictures import picture_size
 from despina_wire.errors import RequestError
-from despina_wire.image_requests import MAX_SIDE, ImageRequest
+from despina_wire.image_requests import MAX_SIDE, ExtraParams, ImageRequest
 
 _STEPS_BY_QUALITY = {"low": 0.5, "high": 1.5, "hd": 1.5}
 _PLAIN_ARGUMENTS = ("num_inference_steps", "strength", "layers", "num_frames", "guidance_scale_2")
@@ -106,7 +107,17 @@ class Planner:
         for name in _NEGATIVE_ONLY:
             if extras.get(name) and not _has_second_pass(defaults | chosen):
                 raise cannot_honour(f"extra_params.{name}", "it acts on guidance, and this request has none")
+        self._check_extras(request.extra_params)
         return chosen | extras
+
+    def _check_extras(self, extras: ExtraParams) -> None:
+        layout = self._model.layout
+        if extras.eta and "eta" not in inspect.signature(component_class(layout, "scheduler").step).parameters:
+            raise cannot_honour("extra_params.eta", "this model's scheduler has none")
+        if extras.clip_skip and extras.clip_skip >= layout.read("text_encoder/config.json").get(
+            "num_hidden_layers", 12
+        ):
+            raise cannot_honour("extra_params.clip_skip", "the text encoder has too few layers")
 
     def _size(self, request: ImageRequest) -> Size | None:
         """A picture's own size need not fit the grid: it is drawn at the nearest that does, and scaled back."""

@@ -1,6 +1,7 @@
 """What the stages must know of a family. Its loop, schedulers and models are diffusers' own."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -78,6 +79,11 @@ class Family(ABC):
 
     def image_argument(self, pictures: list[Image.Image]) -> Any:
         return pictures[0]
+
+    def denoise(self, run: Callable[..., Any]) -> Tensor:
+        """Have the pipeline's call end with its latents."""
+        latents: Tensor = run(output_type="latent")[0]
+        return latents
 
     def estimate(self, scheduler: Any, prediction: Tensor, timestep: Tensor, latents: Tensor) -> Tensor:
         """The finished latents that one step's prediction points to. This is for flow matching."""

@@ -1,5 +1,6 @@
 """Qwen-Image, with its Edit and Layered forms."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -93,6 +94,20 @@ class QwenImageLayered(QwenImage):
 
     def count_frames(self, arguments: Arguments) -> int:
         return int(arguments["layers"])
+
+    def denoise(self, run: Callable[..., Any]) -> Tensor:
+        """This pipeline fails when it is asked for latents, so they are taken from its last step."""
+
+        def leave(pipeline: Any, step: int, _timestep: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+            if step == pipeline.num_timesteps - 1:
+                raise StopIteration(tensors["latents"])
+            return tensors
+
+        try:
+            run(callback_on_step_end=leave)
+        except StopIteration as end:
+            latents: Tensor = end.value
+        return latents
 
     def vae_input(self, latents: Tensor, plan: Plan) -> Tensor:
         """One row for each layer. The first frame is the whole picture, and is left out."""

@@ -1,0 +1,116 @@
+"""/v1/images/edits, through Triton."""
+
+import base64
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps
+
+from support.media import data_uri, file_server, saved
+from support.painters import load_pipeline
+from support.painting import TOLERANCE, difference, drawn, edit, pictures_of, pixels, refused_field, scene, white_box
+
+PICTURE = saved(scene())
+FIELDS = {"prompt": "a red fox", "seed": 1, "steps": 3}
+
+
+def holed(size=(64, 48)):
+    mask = scene(*size, seed=3).convert("RGBA")
+    mask.putalpha(ImageOps.invert(white_box(size)))
+    return mask
+
+
+@pytest.fixture(scope="module")
+def plain(studio):
+    return pictures_of(edit(studio))[0]
+
+
+def test_the_sdk_edits_with_nested_fields(studio, painter, lora):
+    extra = {
+        "seed": 1,
+        "steps": 4,
+        "strength": 0.5,
+        "lora": [{"name": "ink", "scale": 0.7}],
+        "extra_params": {"eta": 1},
+    }
+    reply = studio.client.images.edit(image=[("a.png", PICTURE)], prompt="fog", extra_body=extra)
+    pipeline = load_pipeline(painter("sd2"), "StableDiffusionImg2ImgPipeline")
+    pipeline.load_lora_weights(lora("sd2"), adapter_name="ink")
+    pipeline.set_adapters(["ink"], [0.7])
+    expected = drawn(pipeline, 1, prompt="fog", image=scene(), num_inference_steps=4, strength=0.5, eta=1.0)
+    assert difference(pixels(base64.b64decode(reply.data[0].b64_json)), expected) < TOLERANCE
+    assert reply.usage.input_tokens_details.image_tokens == 8 * 6
+
+
+def test_json_takes_data_uris_base64_and_urls(studio, plain):
+    with file_server() as files:
+        files.files["/a.png"] = PICTURE
+        for given in (
+            {"images": [{"image_url": data_uri(PICTURE)}]},
+            {"image": base64.encodebytes(PICTURE).decode()},
+            {"image": [f"{files.url}/a.png"]},
+        ):
+            assert difference(*pictures_of(studio.http.post("/v1/images/edits", json=FIELDS | given)), plain) == 0
+
+
+def test_a_picture_larger_than_a_body_of_text_may_be_listed(studio):
+    large = data_uri(saved(scene(2400, 2400), "BMP"))
+    assert pictures_of(studio.http.post("/v1/images/edits", json=FIELDS | {"image": [large], "size": "32x32"}))
+
+
+def test_a_photograph_is_turned_upright_first(studio, plain):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    sideways = saved(scene().transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert difference(*pictures_of(edit(studio, {"image[]": sideways})), plain) == 0
+
+
+@pytest.mark.parametrize("size", [(64, 48), (61, 45)])
+def test_both_masks_repaint_the_same_pixels_and_keep_the_rest(studio, size):
+    strokes = Image.merge("LA", [Image.new("L", size, 255), white_box(size)])
+    masks = [("mask", holed(size)), ("mask_image", white_box(size).convert("1")), ("mask_image", strokes)]
+    picture, inside = scene(*size), np.asarray(white_box(size)) > 0
+    found = [pictures_of(edit(studio, {"image": saved(picture), name: saved(mask)}))[0] for name, mask in masks]
+    assert all(np.array_equal(each, found[0]) for each in found)
+    assert np.array_equal(found[0][~inside], np.asarray(picture)[~inside])
+    assert difference(found[0][inside], np.asarray(picture)[inside]) > 10
+
+
+@pytest.mark.parametrize("size", [(1, 1), (200, 20)])
+def test_a_picture_of_any_size_comes_back_at_it(studio, size):
+    assert pictures_of(edit(studio, {"image": saved(scene(*size))}))[0].shape == (size[1], size[0], 3)
+
+
+@pytest.mark.parametrize(
+    ("files", "fields", "param"),
+    [
+        ({"other": PICTURE}, {}, "image"),
+        ({"image": b""}, {}, "image"),
+        ({"image": b"no picture"}, {}, "image"),
+        ({"image": PICTURE[:200]}, {"stream": "true"}, "image"),
+        ([("image[]", PICTURE)] * 2, {}, "image[1]"),
+        ({"image": PICTURE, "mask": saved(holed((32, 32)))}, {}, "mask"),
+        ({"image": PICTURE, "mask_image": saved(white_box((48, 64)))}, {"size": "48x64"}, "mask_image"),
+        ({"image": PICTURE, "mask": saved(white_box())}, {}, "mask"),
+        ({"image": PICTURE, "mask": saved(holed()), "mask_image": saved(white_box())}, {}, "mask_image"),
+        ({"image": saved(Image.new("1", (3000, 2000)))}, {}, "size"),
+        (None, {"prompt": ""}, "prompt"),
+        (None, {"strength": 0}, "strength"),
+        (None, {"input_fidelity": "high"}, "input_fidelity"),
+        (None, {"lora": "{broken"}, "lora"),
+        (None, {"layers": 4}, "layers"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_a_400_that_names_the_field(studio, files, fields, param):
+    assert refused_field(edit(studio, files, **fields)) == param
+
+
+def test_a_streamed_edit_keeps_the_outside_in_its_previews_too(studio):
+    files = {"image": ("a.png", PICTURE), "mask": ("m.png", saved(holed()))}
+    events = list(
+        studio.client.images.edit(**files, prompt="fog", stream=True, partial_images=1, extra_body={"steps": 4})
+    )
+    assert [event.type for event in events] == ["image_edit.partial_image", "image_edit.completed"]
+    for event in events:
+        assert np.array_equal(pixels(base64.b64decode(event.b64_json))[:8], np.asarray(scene())[:8])

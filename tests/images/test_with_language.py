@@ -1,0 +1,151 @@
+"""Pictures in a chat, and a language model in front of the image model."""
+
+import base64
+import json
+
+import pytest
+
+from support.checkpoints import SMALL
+from support.media import data_uri, saved
+from support.painting import difference, edit, generate, pictures_of, pixels, refused_field, scene
+from support.servers import data_events, user
+
+BRIEF = {"sampling_params_list": [{"temperature": 0, "max_tokens": 12}]}
+
+
+def chat(server, content="a red fox", **fields):
+    body = {"model": "sd2", "messages": user(content), "seed": 1, "steps": 3} | fields
+    return server.http.post("/v1/chat/completions", json=body)
+
+
+def shown(parts):
+    return [pixels(base64.b64decode(part["image_url"]["url"].removeprefix("data:image/png;base64,"))) for part in parts]
+
+
+def content_of(response):
+    assert response.status_code == 200, response.text
+    return shown(response.json()["choices"][0]["message"]["content"])
+
+
+@pytest.mark.parametrize("fields", [{}, {"model": "dall-e-3"}, {"model": None, "modalities": ["text", "image"]}])
+def test_a_chat_with_an_image_model_answers_in_pictures(studio, fields):
+    found = content_of(chat(studio, num_outputs_per_prompt=2, n=1, temperature=1, tools=[], **fields))
+    assert difference(found, pictures_of(generate(studio, n=2))) == 0
+
+
+def test_the_last_message_is_the_prompt_and_its_picture_is_edited(studio):
+    answer = chat(studio, "an owl").json()["choices"][0]["message"]
+    parts = [
+        {"type": "text", "text": "a red fox"},
+        {"type": "image_url", "image_url": {"url": data_uri(saved(scene()))}},
+    ]
+    found = content_of(chat(studio, messages=[*user("an owl"), answer, *user(parts)]))
+    assert difference(found, pictures_of(edit(studio))) == 0
+
+
+def test_a_streamed_chat_has_the_same_thoughts_and_pictures(studio):
+    fields = {"bot_task": "think", "max_tokens": 12, "temperature": 0}
+    whole = chat(studio, **fields)
+    *chunks, last = data_events(chat(studio, stream=True, stream_options={"include_usage": True}, **fields))
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == whole.json()["cot_output"]
+    assert [delta.get("role") for delta in deltas].count("assistant") == 1
+    assert difference(shown(deltas[-1]["content"]), content_of(whole)) == 0
+    assert last["usage"]["completion_tokens"] == whole.json()["usage"]["completion_tokens"] == 12 + 64
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"temperature": 0.5}, "temperature"),
+        ({"max_tokens": 5}, "max_tokens"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"logprobs": True}, "logprobs"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"response_format": "url"}, "response_format"),
+        ({"partial_images": 2, "stream": True}, "partial_images"),
+        ({"num_outputs_per_prompt": 11}, "num_outputs_per_prompt"),
+        ({"messages": user("")}, "messages"),
+        ({"messages": [*user("Hi"), {"role": "assistant", "content": "Hello"}]}, "messages"),
+        ({"messages": user([{"type": "input_audio", "input_audio": {"data": "abcd"}}])}, "messages[0].content[0]"),
+        ({"model": SMALL}, "steps"),
+    ],
+)
+def test_a_chat_refuses_what_its_model_cannot_honour(studio, fields, param):
+    assert refused_field(chat(studio, **fields)) == param
+
+
+def test_a_recaption_is_what_the_language_model_says_and_is_what_gets_drawn(studio):
+    reply = generate(studio, bot_task="recaption", system_prompt="Describe it.", return_stage_metrics=True, **BRIEF)
+    body, messages = reply.json(), [{"role": "system", "content": "Describe it."}, *user("a red fox")]
+    said = studio.chat(messages=messages, max_tokens=12).json()["choices"][0]["message"]["content"]
+    assert body["cot_output"] == said
+    assert body["revised_prompt"] == body["data"][0]["revised_prompt"] == said.strip()
+    assert difference(*pictures_of(reply), *pictures_of(generate(studio, prompt=said))) == 0
+    names = [stage["name"] for stage in body["metrics"]["stage_metrics"]]
+    assert names == ["prompt", "generate", "encode", "denoise", "decode"]
+    assert body["usage"]["output_tokens_details"] == {"text_tokens": 12, "image_tokens": 64}
+
+
+def test_a_thought_follows_the_prompt(studio):
+    body = generate(studio, bot_task="cot", **BRIEF).json()
+    assert body["revised_prompt"] == f"a red fox\n{body['cot_output'].strip()}"
+
+
+def test_a_caption_is_parted_from_its_thought_and_cut_to_fit(studio):
+    body = generate(studio, bot_task="think_recaption", prompt_expansion_model=SMALL, prompt="a red fox " * 20).json()
+    written = json.loads(body["cot_output"])
+    assert (
+        written["thought"] and body["revised_prompt"] and written["caption"].strip().startswith(body["revised_prompt"])
+    )
+
+
+def test_a_caption_may_be_json(studio):
+    body = generate(studio, auto_json_caption=True).json()
+    assert list(json.loads(body["cot_output"])["caption"]) == ["subject", "setting", "composition", "lighting", "style"]
+    assert body["revised_prompt"].startswith('{"subject": ')
+
+
+def test_each_preset_is_its_own_system_prompt(studio):
+    def prompt_tokens(preset):
+        reply = generate(studio, bot_task="recaption", use_system_prompt=preset, return_stage_metrics=True, **BRIEF)
+        return reply.json()["metrics"]["stage_metrics"][0]["units_out"]
+
+    counts = list(map(prompt_tokens, ["dynamic", "en_recaption", "en_vanilla", "en_think_recaption", "en_unified"]))
+    assert counts[0] == counts[1] and len(set(counts)) == 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"bot_task": "paint"}, "bot_task"),
+        ({"bot_task": "vanilla", "system_prompt": "Be brief."}, "system_prompt"),
+        ({"use_system_prompt": "custom"}, "system_prompt"),
+        ({"prompt_expansion_model": "sd2"}, "prompt_expansion_model"),
+        ({"prompt_expansion_model": "nobody/nothing"}, "prompt_expansion_model"),
+        ({"bot_task": "think", "stream": True, "size": "65x64"}, "size"),
+        ({"bot_task": "think", "prompt": ""}, "prompt"),
+        ({"bot_task": "think", "sampling_params_list": [{"temperature": 9}]}, "sampling_params_list[0].temperature"),
+        ({"bot_task": "think", "sampling_params_list": [{"steps": 9}]}, "sampling_params_list[0].steps"),
+    ],
+)
+def test_bad_input_is_refused_before_the_language_model_runs(studio, fields, param):
+    assert refused_field(generate(studio, **fields)) == param
+
+
+def test_a_streamed_edit_with_a_task_comes_in_chunks(studio):
+    fields = {"bot_task": "recaption", "sampling_params_list": json.dumps(BRIEF["sampling_params_list"])}
+    whole = edit(studio, **fields).json()
+    *deltas, last = data_events(edit(studio, stream="true", return_stage_metrics="true", **fields))
+    assert {(chunk["object"], chunk["type"], chunk["index"]) for chunk in deltas} == {
+        ("image.edit.chunk", "ar_delta", 0)
+    }
+    assert "".join(chunk["delta"] for chunk in deltas) == whole["cot_output"]
+    assert all(chunk["metrics"] and chunk["model"] == "sd2" for chunk in [*deltas, last])
+    assert (last["type"], last["data"], last["size"], last["output_format"]) == ("image", whole["data"], "64x48", "png")
+
+
+def test_chunks_end_with_an_error_object_if_the_work_fails_midway(studio):
+    fields = {"bot_task": "think_recaption", "sampling_params_list": '[{"max_tokens": 3}]'}
+    last = data_events(edit(studio, stream="true", **fields))[-1]
+    assert (last["object"], last["error"]["param"]) == ("error", "bot_task")
