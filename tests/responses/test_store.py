@@ -43,6 +43,28 @@ def test_the_migrations_build_the_tables_that_the_queries_use(connection):
     assert compare_metadata(context, tables.metadata) == []
 
 
+def test_a_store_of_the_first_format_opens_whole(url, connection):
+    database = open_database(url, 0)
+    keep(database, "kept")
+    database.close()
+    tables.files.drop(connection)
+    connection.execute(sa.text(f"UPDATE {tables.VERSION_TABLE} SET version_num = '1'"))
+    database = open_database(url, 0)
+    assert database.response("me", "kept")["output"] == [{"id": "kept-out"}]
+    assert database.file("none") is None
+    database.close()
+
+
+def test_an_expired_file_is_hidden_at_once_and_then_removed(url, connection):
+    database = open_database(url, 0)
+    database.keep_files({"old": b"\0old"}, int(time.time()) - 1)
+    database.keep_files({"new": b"\0new"}, int(time.time()) + 3600)
+    assert (database.file("old"), database.file("new")) == (None, b"\0new")
+    database.purge()
+    database.close()
+    assert list(connection.scalars(sa.select(tables.files.c.name))) == ["new"]
+
+
 def test_a_newer_format_is_refused(url, connection):
     connection.execute(sa.text(f"UPDATE {tables.VERSION_TABLE} SET version_num = '999'"))
     with pytest.raises(SetupError, match="format 999"):
