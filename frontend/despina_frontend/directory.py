@@ -11,7 +11,7 @@ from despina_wire.errors import RequestError, unavailable
 _FRESH_SECONDS = 5.0
 IMAGE_NAMES = (
     *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
-    *("gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5", "gpt-image-2"),
+    *("gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5", "gpt-image-2", "gpt-image-2-2026-04-21"),
 )
 _OPENAI_NAMES = (
     *("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
@@ -71,8 +71,9 @@ class Directory:
         if named := [model for model in able if model.id == name] or (able if name in _FIRST_SERVED else []):
             return named[0]
         self._require_started()  # Adapters are listed only then.
-        if any(model.id == name for model in self.models):
-            raise RequestError(f"The model '{name}' does not serve {job}; /v1/models lists its jobs.", "model")
+        for model in (model for model in self.models if model.id == name):
+            hint = "video is made in a chat" if "video" in model.jobs else "/v1/models lists its jobs"
+            raise RequestError(f"The model '{name}' does not serve {job}; {hint}.", "model")
         if not able:
             raise RequestError(f"No model is served for {job}.", "model", status=404, code="model_not_found")
         raise model_not_found(name, able)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import AsyncGenerator, Collection
 from contextlib import suppress
+from typing import Any
 
 from fastapi import Request
 from starlette.datastructures import FormData, UploadFile
@@ -14,19 +15,22 @@ from despina_frontend.body import Body, parse_body, without_nulls
 from despina_wire.errors import RequestError, busy
 
 _MAX_FIELD_BYTES = 256 << 10
-_LIMITS = {"max_files": 32, "max_fields": 300, "max_part_size": _MAX_FIELD_BYTES}
+_MAX_DEPTH = 8
+_LIMITS = {"max_files": 32, "max_fields": 300}
 
 
 def is_form(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-async def parse_form(request: Request, pieces: AsyncGenerator[bytes, None], hint: str) -> FormData:
+async def parse_form(
+    request: Request, pieces: AsyncGenerator[bytes, None], hint: str, text_bytes: int = _MAX_FIELD_BYTES
+) -> FormData:
     """`pieces` is the body, within the route's limit. `hint` says where the route's file goes. Close the result."""
     if request.headers.get("content-encoding", "identity") != "identity":
         raise RequestError("Compressed bodies are not read; send it with no Content-Encoding.", status=415)
     try:
-        return await MultiPartParser(request.headers, pieces, **_LIMITS).parse()
+        return await MultiPartParser(request.headers, pieces, max_part_size=text_bytes, **_LIMITS).parse()
     except MultiPartException as error:
         raise RequestError(f"The form cannot be read; {hint}, as a file. {error.message}") from None
     except ClientDisconnect:
@@ -42,13 +46,11 @@ async def form_fields(parts: FormData, lists: Collection[str], known: Collection
         name = spelt.partition("[")[0]
         if name not in (*known, "extra_body") or not (value := await _text(part, name)):
             continue
-        if member := re.fullmatch(r"\w+(\[\d*\])?\[([^\d\]][^\]]*)\]", spelt):
-            _add_member(fields, name, bool(member[1]), member[2], value)
-        elif name in lists:
-            listed = fields.get(name, [])
-            fields[name] = [*(listed if isinstance(listed, list) else [listed]), *_items(value)]
+        if name in lists and spelt in (name, f"{name}[]"):
+            for item in _items(value):
+                _put(fields, [name, ""], item, name)
         else:
-            fields[name] = value if name == spelt else {spelt: value}
+            _put(fields, [name, *re.findall(r"\[([^\]]*)\]", spelt)[:_MAX_DEPTH]], value, name)
     extra = fields.pop("extra_body", {})
     return without_nulls(from_json(extra, "extra_body"), "extra_body") | fields
 
@@ -63,16 +65,28 @@ def from_json(value: object, param: str) -> object:
         raise RequestError(f"'{param}' is not valid JSON.", param) from None
 
 
-def _add_member(fields: Body, name: str, is_listed: bool, member: str, value: str) -> None:
-    """The SDKs spell an object's members as `name[member]`, and those of objects in a list as `name[][member]`."""
-    held = fields.setdefault(name, [] if is_listed else {})
-    if is_listed and isinstance(held, list):
-        if not held or not isinstance(held[-1], dict) or member in held[-1]:
-            held.append({})
-        held = held[-1]
-    if not isinstance(held, dict):
-        raise RequestError(f"The form gives '{name}' in two ways.", name)
-    held[member] = value
+def _put(holder: Any, path: list[str], value: object, param: str) -> None:
+    """The SDKs spell nested values as `name[member]`, `name[]`, `name[0]` and `name[][member]`."""
+    key, *rest = path
+    if not isinstance(holder, list if _is_index(key) else dict):
+        raise RequestError(f"The form gives '{param}' in two ways.", param)
+    place: Any = key
+    empty: object = ([] if _is_index(rest[0]) else {}) if rest else None
+    if isinstance(holder, dict):
+        holder.setdefault(key, empty)
+    else:
+        # With no number, a member belongs to the last object, unless that has it already.
+        goes_on = bool(rest and holder and isinstance(holder[-1], dict) and (rest[1:] or rest[0] not in holder[-1]))
+        place = min(int(key), len(holder)) if key else len(holder) - goes_on
+        holder += [empty] * (place == len(holder))
+    if rest:
+        _put(holder[place], rest, value, param)
+    else:
+        holder[place] = value
+
+
+def _is_index(key: str) -> bool:
+    return re.fullmatch(r"[0-9]{0,3}", key) is not None
 
 
 async def _text(part: str | UploadFile, name: str) -> str:

@@ -54,7 +54,7 @@ class Gateway:
         """The model for pictures or video that a chat means, if it means one."""
         directory = self._directory
         await directory.freshen()
-        painters = [*directory.able("image"), *directory.able("video")]
+        painters = [model for model in directory.models if {"image", "video"} & set(model.jobs)]
         if any(model.id == name for model in directory.models) or not is_alias(name):
             return next((model for model in painters if model.id == name), None)
         for job in ("video", "image"):

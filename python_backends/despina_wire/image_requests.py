@@ -20,9 +20,10 @@ Guidance = Annotated[float, Meta(ge=0, le=20)]
 
 class ImageLora(Record, kw_only=True):
     names: Annotated[list[str], Meta(max_length=8)] = []
-    """The name or path of a registered adapter. All must mean the same one."""
+    paths: Annotated[list[str], Meta(max_length=8)] = []
+    """All must mean one registered adapter. Beside its path, a name that no adapter has is the client's own label."""
     number: int | None = None
-    """With no names: its place among the model's adapters, from 1."""
+    """With neither: its place among the model's adapters, from 1."""
     scale: Annotated[float, Meta(ge=-100, le=100)] = 1.0
 
 
@@ -93,7 +94,7 @@ class ImageRequest(Record, kw_only=True, tag_field="job", tag="image"):
         """Refuse fields that are each in range, but do not go together."""
         if (self.width is None) != (self.height is None):
             missing = "width" if self.width is None else "height"
-            raise RequestError(f"'{missing}' is missing: give both 'width' and 'height', or 'size'.", missing)
+            raise RequestError(f"'{missing}' is missing: give both sides, or neither.", missing)
         if self.mask and self.mask_image:
             raise RequestError("Give 'mask' or 'mask_image', not both.", "mask_image")
         for name in ("mask", "mask_image", "strength"):

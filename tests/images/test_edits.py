@@ -1,6 +1,7 @@
 """/v1/images/edits, through Triton."""
 
 import base64
+import json
 
 import numpy as np
 import pytest
@@ -55,7 +56,27 @@ def test_json_takes_data_uris_base64_and_urls(studio, plain):
 
 def test_a_picture_larger_than_a_body_of_text_may_be_listed(studio):
     large = data_uri(saved(scene(2400, 2400), "BMP"))
-    assert pictures_of(studio.http.post("/v1/images/edits", json=FIELDS | {"image": [large], "size": "32x32"}))
+    for given in (large, large.partition(",")[2]):
+        assert pictures_of(studio.http.post("/v1/images/edits", json=FIELDS | {"image": [given], "size": "32x32"}))
+    assert pictures_of(edit(studio, {"image": (None, large)}, size="32x32"))
+
+
+def test_a_form_nests_lists_and_objects(studio, plain):
+    listed = [{"name": "ink"}, {"scale": 0.5, "name": "oil"}]
+    (expected,) = pictures_of(edit(studio, lora=json.dumps(listed)))
+    numbered = {"lora[0][name]": "ink", "lora[1][scale]": 0.5, "lora[1][name]": "oil"}
+    assert difference(*pictures_of(edit(studio, **numbered)), expected) == 0 < difference(expected, plain)
+    spellings = [{"lora[]": "ink"}, {"lora": "ink"}, {"sampling_params_list[][lora][name]": "ink"}]
+    first, *others = (pictures_of(edit(studio, **fields))[0] for fields in spellings)
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_form_as_a_browser_sends_it_and_one_that_is_cut_off(studio, plain):
+    files = {"image": PICTURE, "mask": ("blank", b"")}
+    form = studio.http.build_request("POST", "/v1/images/edits", data=FIELDS | {"lora_scale": 1}, files=files)
+    whole, headers = form.read().replace(b'"blank"', b'""'), {"content-type": form.headers["content-type"]}
+    assert difference(*pictures_of(studio.http.post(form.url, content=whole, headers=headers)), plain) == 0
+    assert "cut off" in studio.http.post(form.url, content=whole[:-40], headers=headers).json()["error"]["message"]
 
 
 def test_a_photograph_is_turned_upright_first(studio, plain):
@@ -92,6 +113,10 @@ def test_a_picture_of_any_size_comes_back_at_it(studio, size):
         ({"image": PICTURE, "mask": saved(holed((32, 32)))}, {}, "mask"),
         ({"image": PICTURE, "mask_image": saved(white_box((48, 64)))}, {"size": "48x64"}, "mask_image"),
         ({"image": PICTURE, "mask": saved(white_box())}, {}, "mask"),
+        ({"image": PICTURE, "mask": saved(white_box().convert("RGBA"))}, {}, "mask"),
+        ({"image": PICTURE, "mask_image": saved(Image.new("L", (64, 48), 1))}, {}, "mask_image"),
+        (None, {"bot_task": "think", "sampling_params_list[][seed]": 5}, "sampling_params_list"),
+        (None, {"lora": "ink", "lora[scale]": 1}, "lora"),
         ({"image": PICTURE, "mask": saved(holed()), "mask_image": saved(white_box())}, {}, "mask_image"),
         ({"image": saved(Image.new("1", (3000, 2000)))}, {}, "size"),
         (None, {"prompt": ""}, "prompt"),

@@ -1,5 +1,6 @@
 """/v1/images/generations, through Triton."""
 
+import asyncio
 import base64
 import http.client
 import io
@@ -13,6 +14,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from despina_wire.client import TritonClient
+from despina_wire.events import Accepted, Done
+from despina_wire.image_requests import ImageRequest
 from support.painters import load_pipeline
 from support.painting import TOLERANCE, difference, drawn, generate, pictures_of, pixels, refused_field
 
@@ -63,7 +67,7 @@ def test_every_spelling_of_an_adapter(studio, plain):
     (expected,) = pictures_of(generate(studio, lora={"name": "oil", "scale": 0.5}))
     assert difference(expected, plain) > TOLERANCE
     for fields in (
-        {"lora": [{"local_path": path, "int_id": 77, "scale": 0.5}]},
+        {"lora": [{"name": "my label", "local_path": path, "int_id": 77, "scale": 0.5}]},
         {"lora": {"lora_int_id": 2, "lora_scale": 0.5}},
         *({name: "oil", "lora_scale": 0.5} for name in ("lora", "lora_name", "adapter", "model")),
         {"lora_path": path, "lora_scale": 0.5},
@@ -76,7 +80,14 @@ def test_every_spelling_of_an_adapter(studio, plain):
     [
         *(({"size": size}, "size") for size in ("65x64", "0x0", "64", "9000x8", "4096x4096", 64, "-8x8")),
         ({"width": 64}, "height"),
-        ({"width": 60, "height": 64}, "width"),
+        ({"width": 64, "height": 60}, "height"),
+        ({"temperature": 0.5}, "temperature"),
+        ({"resolution": 640}, "resolution"),
+        ({"cfg_scale": 4}, "cfg_scale"),
+        ({"lora_name": "none"}, "lora_name"),
+        ({"lora": {"name": 5}}, "lora.name"),
+        ({"lora": {"name": "ink", "weight": 0.5}}, "lora.weight"),
+        ({"lora": {"name": "ink", "path": "/etc"}}, "lora"),
         ({"size": "64x64", "width": 32, "height": 32}, "size"),
         *(({name: value}, name) for name in ("n", "steps") for value in (0, 201, 1.5, "many")),
         ({"num_inference_steps": 5}, "steps"),
@@ -202,3 +213,17 @@ def test_running_out_of_memory_fails_that_request_alone(studio, plain):
     assert (large.result().status_code, large.result().json()["error"]["code"]) == (507, "out_of_memory")
     assert difference(*pictures_of(generate(studio)), plain) == 0
     assert "Starting Triton again" not in studio.log
+
+
+def test_a_client_of_triton_needs_no_frontend(studio, plain):
+    async def events(**fields):
+        client = TritonClient(studio.triton)
+        request = ImageRequest(prompt="a red fox", seed=1, **fields)
+        found = [event async for batch in client.infer("images", "", request) for event in batch]
+        await client.close()
+        return found
+
+    accepted, picture, done = asyncio.run(events(num_inference_steps=3))
+    assert (type(accepted), type(done), difference(pixels(picture.data), plain)) == (Accepted, Done, 0)
+    (failed,) = asyncio.run(events(n=11))
+    assert (failed.status, failed.param) == (400, "n")

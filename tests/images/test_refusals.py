@@ -33,7 +33,7 @@ MASKED = ONE | {"mask_image": attached(white_box(), "mask_image")}
         ("turbo", {"negative_prompt": "blur"}, "negative_prompt"),
         ("inpainting", {}, "image"),
         ("inpainting", ONE, "mask"),
-        ("flux", {"width": 72, "height": 64}, "size"),
+        ("flux", {"width": 72, "height": 64}, "width"),
         ("flux", {"negative_prompt": "blur"}, "negative_prompt"),
         ("flux", {"extra_params": {"max_sequence_length": 1024}}, "extra_params.max_sequence_length"),
         ("schnell", {"guidance_scale": 3.5}, "guidance_scale"),
@@ -51,7 +51,7 @@ MASKED = ONE | {"mask_image": attached(white_box(), "mask_image")}
         ("wan", {"guidance_scale": 1, "guidance_scale_2": 3}, "guidance_scale_2"),
         ("wan", ONE, "image"),
         ("sd3", ONE, "image"),
-        ("sd3", {"width": 72, "height": 64}, "size"),
+        ("sd3", {"width": 64, "height": 72}, "height"),
         ("sd3", {"partial_images": 1}, "partial_images"),
     ],
 )
@@ -60,6 +60,11 @@ def test_a_field_that_the_model_cannot_honour_is_named(stages, kind, fields, par
         stages(kind).draw(**fields)
     assert (refusal.value.event.status, refusal.value.event.param) == (400, param)
     assert param in refusal.value.event.message
+
+
+def test_the_default_size_keeps_within_the_limit(painter):
+    with running_stages(painter("wan"), max_pixels=10_000) as own:
+        assert own.encode().plan.output.size == (128, 64)
 
 
 def test_an_edit_of_one_step_runs_it_unless_strength_was_given(stages):

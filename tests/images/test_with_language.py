@@ -33,13 +33,13 @@ def test_a_chat_with_an_image_model_answers_in_pictures(studio, fields):
     assert difference(found, pictures_of(generate(studio, n=2))) == 0
 
 
-def test_the_last_message_is_the_prompt_and_its_picture_is_edited(studio):
+def test_the_users_last_turn_is_the_prompt_and_its_picture_is_edited(studio):
     answer = chat(studio, "an owl").json()["choices"][0]["message"]
     parts = [
         {"type": "text", "text": "a red fox"},
         {"type": "image_url", "image_url": {"url": data_uri(saved(scene()))}},
     ]
-    found = content_of(chat(studio, messages=[*user("an owl"), answer, *user(parts)]))
+    found = content_of(chat(studio, messages=[*user("an owl"), answer, *user(parts[1:]), *user(parts[:1])]))
     assert difference(found, pictures_of(edit(studio))) == 0
 
 
@@ -62,6 +62,9 @@ def test_a_streamed_chat_has_the_same_thoughts_and_pictures(studio):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"logprobs": True}, "logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
+        ({"modalities": ["text"]}, "modalities"),
+        ({"image": "abcd"}, "image"),
+        ({"mask_image": ["abcd", "abcd"]}, "mask_image"),
         ({"response_format": "url"}, "response_format"),
         ({"partial_images": 2, "stream": True}, "partial_images"),
         ({"num_outputs_per_prompt": 11}, "num_outputs_per_prompt"),
@@ -88,7 +91,8 @@ def test_a_recaption_is_what_the_language_model_says_and_is_what_gets_drawn(stud
 
 
 def test_a_thought_follows_the_prompt(studio):
-    body = generate(studio, bot_task="cot", **BRIEF).json()
+    body = generate(studio, bot_task="cot", temperature=0, max_tokens=12).json()
+    assert body["usage"]["output_tokens_details"]["text_tokens"] == 12
     assert body["revised_prompt"] == f"a red fox\n{body['cot_output'].strip()}"
 
 
@@ -125,6 +129,9 @@ def test_each_preset_is_its_own_system_prompt(studio):
         ({"prompt_expansion_model": "nobody/nothing"}, "prompt_expansion_model"),
         ({"bot_task": "think", "stream": True, "size": "65x64"}, "size"),
         ({"bot_task": "think", "prompt": ""}, "prompt"),
+        ({"bot_task": "think", "prompt": "a red fox " * 20}, "prompt"),
+        ({"bot_task": "think", "temperature": 9}, "temperature"),
+        ({"bot_task": "think", "sampling_params_list": [{"n": 2}]}, "sampling_params_list[0].n"),
         ({"bot_task": "think", "sampling_params_list": [{"temperature": 9}]}, "sampling_params_list[0].temperature"),
         ({"bot_task": "think", "sampling_params_list": [{"steps": 9}]}, "sampling_params_list[0].steps"),
     ],

@@ -128,7 +128,7 @@ class Repository:
             if name in taken:
                 raise SetupError(f"The adapter's name '{name}' is taken.")
             taken.add(name)
-            if image and (text is None or adapter_file(path)):
+            if image and (text is None or path.endswith(".safetensors") or adapter_file(path)):
                 stages = self.entries[image.ensemble].steps
             elif text:
                 stages = self.entries[text.ensemble].steps[-1:]

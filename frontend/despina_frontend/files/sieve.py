@@ -9,8 +9,8 @@ import re
 import uuid
 from typing import Any
 
-_KEY = rb'"(?:url|data|image|video|audio|mask|mask_image|\w{5}_url|input_\w{5})"\s{0,64}:\s{0,256}"'
-_LISTED = rb'[\[,]\s{0,256}"(?=data:image)'
+_KEY = rb'"(?:url|data|image|video|audio|mask|mask_image|b64_json|\w{5}_url|input_\w{5})"\s{0,64}:\s{0,256}"'
+_LISTED = rb'[\[,]\s{0,256}"(?=data:image|[\w+/]{64})'
 _LONG_VALUE = re.compile(rb'(?:%b|%b)(?=[^"]{1024})' % (_KEY, _LISTED))
 _LOOK_BACK = 2048
 """More than `_LONG_VALUE` can span."""

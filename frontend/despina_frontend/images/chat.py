@@ -1,5 +1,6 @@
 """A chat with a model that makes pictures or video."""
 
+import itertools
 import time
 import uuid
 from collections.abc import AsyncGenerator
@@ -14,7 +15,7 @@ from despina_frontend.images.making import Made, make
 from despina_frontend.images.outputs import media_type
 from despina_frontend.images.replies import about, encoded, rewritten
 from despina_frontend.images.rewriting import read_rewriting
-from despina_frontend.images.uploads import MASK_FIELDS, read_files
+from despina_frontend.images.uploads import PICTURE_FIELDS, read_masks
 from despina_frontend.messages import read_messages
 from despina_frontend.parsing import ReplyOptions
 from despina_frontend.unsupported import COMPLETION_ONLY_FIELDS, Unsupported, plain_fields, refuse_unsupported
@@ -23,26 +24,23 @@ from despina_wire.errors import RequestError
 from despina_wire.events import Accepted, Delta
 from despina_wire.image_events import Picture
 
-_SAMPLING = {
-    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), (1,)),
-    **dict.fromkeys(("min_p", "top_n_sigma", "presence_penalty", "frequency_penalty", "min_tokens"), (0,)),
-    **plain_fields("max_tokens max_completion_tokens logit_bias stop stop_token_ids repetition_detection"),
-    "top_k": (0, -1),
-    "ignore_eos": (False,),
-}
-"""They go to the language model, if there is one."""
 _TEXT_ONLY: Unsupported = {
-    "that with a model that makes pictures": {
+    "the features of text replies with an image model": {
         **plain_fields(
             "tools functions audio documents chat_template chat_template_kwargs mm_processor_kwargs resize_shape "
             "reasoning_effort thinking_budget thinking_start_token thinking_end_token prompt_logprobs prediction "
-            "web_search_options suffix output_path output_dir"
+            "web_search_options suffix"
         ),
         **dict.fromkeys(("logprobs", "top_logprobs", "echo", "continue_final_message", "add_special_tokens"), (0,)),
-        **dict.fromkeys(("return_token_ids", "enable_thinking", "partial_images"), (0,)),
+        **dict.fromkeys(("return_token_ids", "enable_thinking"), (0,)),
         **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
         **dict.fromkeys(("add_generation_prompt", "include_reasoning", "best_of"), (1,)),
         "response_format": ({"type": "text"}, "b64_json"),
+    },
+    "pictures outside a message's content": plain_fields(" ".join(PICTURE_FIELDS)),
+    "the image routes' forms of reply in a chat": {
+        "partial_images": (0,),
+        **plain_fields("output_path output_dir stream_format"),
     },
     **COMPLETION_ONLY_FIELDS,
 }
@@ -82,33 +80,30 @@ async def reply_in_pictures(
 
 
 def _read(request: Request, body: Body, model: ServedModel) -> Order:
-    """The last message is the prompt. An image model has no memory of those before it."""
+    """The user's last turn is the prompt. An image model has no memory of those before it."""
     refuse_unsupported(body, _TEXT_ONLY)
-    modalities = body.get("modalities", [])
-    if not isinstance(modalities, list) or any(each not in ("text", *model.jobs) for each in modalities):
-        raise RequestError(f"'modalities' asks for what the model '{model.id}' does not make.", "modalities")
+    asked = body.get("modalities") or model.jobs
+    if not isinstance(asked, list) or [each for each in asked if each != "text"] != model.jobs:
+        raise RequestError(
+            f"The model '{model.id}' makes {model.jobs[0]}, which 'modalities' does not ask for.", "modalities"
+        )
     messages = read_messages(body.get("messages"))
-    last = messages[-1]
-    if last["role"] != "user":
+    turn = list(itertools.takewhile(lambda message: message["role"] == "user", reversed(messages)))[::-1]
+    if not turn:
         raise RequestError("The last of the 'messages' is the prompt, and must be the user's.", "messages")
-    for attachment in last["attachments"]:
-        if attachment.kind != "image":
-            raise RequestError(
-                f"This model takes only text and pictures, unlike '{attachment.param}'.", attachment.param
-            )
-    fields = body | {"prompt": last["content"], "allows_video": True}
-    files = {name: read_files(body, name) for name in MASK_FIELDS} | {"images": last["attachments"]}
-    if read_rewriting(body) is None:
-        refuse_unsupported(
-            body, {"sampling text with a model that makes pictures, unless 'bot_task' is set": _SAMPLING}
-        )
-    elif not (body.get("system_prompt") or body.get("use_system_prompt")):
-        fields["system_prompt"] = "\n".join(
-            each["content"] for each in messages if each["role"] in ("system", "developer")
-        )
-    order = read_order(fields, files, request.headers, {name: body[name] for name in _SAMPLING if name in body})
+    pictures = [each for message in turn for each in message["attachments"]]
+    for param in (each.param for each in pictures if each.kind != "image"):
+        raise RequestError(f"This model takes only text and pictures, unlike '{param}'.", param)
+    fields = body | {"prompt": _text(turn, "user"), "allows_video": True}
+    if read_rewriting(body) and not (body.get("system_prompt") or body.get("use_system_prompt")):
+        fields["system_prompt"] = _text(messages, "system", "developer")
+    order = read_order(fields, read_masks(body) | {"images": pictures}, request.headers)
     order.origins.update(prompt="messages", image="messages")
     return order
+
+
+def _text(messages: list[Body], *roles: str) -> str:
+    return "\n".join(message["content"] for message in messages if message["role"] in roles and message["content"])
 
 
 def _reasoning(text: str) -> Body:

@@ -8,7 +8,8 @@ import msgspec
 
 from despina_frontend.body import Body, convert, without_nulls
 from despina_frontend.forms import from_json
-from despina_frontend.images.rewriting import REWRITING_FIELDS, Rewriting, read_rewriting
+from despina_frontend.images.loras import LORA_FIELDS, read_loras
+from despina_frontend.images.rewriting import REWRITING_FIELDS, SAMPLING_FIELDS, Rewriting, read_rewriting
 from despina_frontend.parsing import cache_partition
 from despina_frontend.renaming import Origins, renamed
 from despina_frontend.unsupported import Unsupported, plain_fields, refuse_unsupported
@@ -16,9 +17,12 @@ from despina_wire.errors import RequestError
 from despina_wire.image_requests import MAX_SIDE, ImageRequest
 from despina_wire.requests import Attachment
 
-_SPELLINGS = {"steps": "num_inference_steps", "guidance": "guidance_scale", "num_outputs_per_prompt": "n"}
-_LORA_NAMES = ("lora_name", "adapter", "path", "lora_path", "local_path", "adapter_path")
-_LORA_KEYS = (*_LORA_NAMES, "lora_scale", "int_id", "lora_int_id")
+_SPELLINGS = {
+    "steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "cfg_scale": "true_cfg_scale",
+    "num_outputs_per_prompt": "n",
+}
 _UNSUPPORTED: Unsupported = {
     "a style apart from the prompt; say it there": {"style": ("vivid",)},
     "levels of fidelity; 'strength' sets how much an edit keeps": {"input_fidelity": ("low",)},
@@ -30,7 +34,7 @@ _OURS: Body = {"images": [], "mask": None, "mask_image": None, "only_check": Fal
 
 IMAGE_FIELDS = (
     *(name for name in ImageRequest.__struct_fields__ if name not in _OURS),
-    *("size", "sampling_params_list", *_SPELLINGS, *_LORA_KEYS, *REWRITING_FIELDS),
+    *("size", "sampling_params_list", "resolution", *_SPELLINGS, *LORA_FIELDS, *REWRITING_FIELDS),
     *(name for fields in _UNSUPPORTED.values() for name in fields),
 )
 
@@ -46,16 +50,23 @@ class Order:
     origins: Origins
 
 
-def read_order(body: Body, files: Mapping[str, list[Attachment]], headers: Mapping[str, str], sampling: Body) -> Order:
-    """`files` has `images`, and may have `mask` and `mask_image`. `sampling` is for the language model."""
+def read_order(body: Body, files: Mapping[str, list[Attachment]], headers: Mapping[str, str]) -> Order:
+    """`files` has `images`, and may have `mask` and `mask_image`."""
     *earlier, own = _stages(body)
     fields, origins = _respelt(body)
     laid_over, more_origins = _respelt(own)
     fields, origins = fields | laid_over, origins | more_origins
     refuse_unsupported(fields, _UNSUPPORTED)
-    rewriting = read_rewriting(fields, sampling, *earlier)
+    if (rewriting := read_rewriting(fields, *earlier)) is None:
+        refuse_unsupported(fields, {"sampling text for a picture, unless 'bot_task' is set": SAMPLING_FIELDS})
     extras = without_nulls(from_json(fields.get("extra_params", {}), "extra_params"), "extra_params")
-    fields |= {"lora": _loras(fields), "extra_params": extras, "cache_salt": cache_partition(fields, headers)}
+    if "resolution" in fields:
+        extras["resolution"], origins["extra_params.resolution"] = fields["resolution"], "resolution"
+    if spelt := [name for name in LORA_FIELDS if name in fields and not fields.get("lora")]:
+        origins["lora"] = spelt[0]
+    if fields.get("output_format") == "jpg":
+        fields["output_format"] = "jpeg"
+    fields |= {"lora": read_loras(fields), "extra_params": extras, "cache_salt": cache_partition(fields, headers)}
     masks = {name: files[name][0] for name in ("mask", "mask_image") if files.get(name)}
     try:
         request = convert(fields | _OURS | masks | {"images": files["images"]}, ImageRequest)
@@ -93,8 +104,7 @@ def _respelt(given: Body) -> tuple[Body, Origins]:
         if any(str(fields.get(name, side)) != str(side) for name, side in sides.items()):
             raise RequestError("'size' differs from 'width' and 'height'; give one or the other.", "size")
         fields |= sides
-    elif "width" in fields:
-        origins["size"] = "width"
+        origins |= dict.fromkeys(sides, "size")
     return fields, origins
 
 
@@ -105,27 +115,3 @@ def _sides(size: object) -> dict[str, int]:
     if not sides or not all(1 <= int(side) <= MAX_SIDE for side in sides.groups()):
         raise RequestError(f"'size' must be auto, or WIDTHxHEIGHT with sides from 1 to {MAX_SIDE}.", "size")
     return {"width": int(sides[1]), "height": int(sides[2])}
-
-
-def _loras(fields: Body) -> list[Body]:
-    """The fields beside `lora` belong to its one entry, or make one."""
-    given = from_json(fields.get("lora") or [], "lora")
-    listed = given if isinstance(given, list) else [given]
-    entries = [{"name": each} if isinstance(each, str) else without_nulls(each, "lora") for each in listed]
-    beside = {key: fields[key] for key in _LORA_KEYS if key in fields}
-    if beside and entries[1:]:
-        raise RequestError(f"With several adapters, '{min(beside)}' belongs inside 'lora'.", min(beside))
-    if not entries and beside in ({}, {"lora_scale": 1}):
-        return []
-    return [_lora([entry, beside]) for entry in entries or [{}]]
-
-
-def _lora(sources: list[Body]) -> Body:
-    def values(*keys: str) -> list[object]:
-        return [source[key] for source in sources for key in keys if source.get(key, "") != ""]
-
-    scales = values("scale", "lora_scale")
-    if any(scale != scales[0] for scale in scales):
-        raise RequestError("'lora_scale' and 'lora.scale' differ.", "lora_scale")
-    numbers = values("int_id", "lora_int_id")
-    return {"names": values("name", *_LORA_NAMES), "scale": (scales or [1])[0], "number": (numbers or [None])[0]}

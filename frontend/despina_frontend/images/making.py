@@ -48,7 +48,9 @@ async def make(request: Request, model: ServedModel, order: Order) -> AsyncGener
         await loader_of(request).load_files(asked.attachments)
         if order.rewriting and writer:
             # The stages that draw come last, and would refuse only after a stream has begun.
-            with gateway.call(model, replace(asked, only_check=True, prompt=_stand_in(asked))) as check:
+            with gateway.call(
+                model, replace(asked, only_check=True, prompt=_stand_in(asked, order.rewriting))
+            ) as check:
                 async for _ in check:
                     pass
             call = gateway.call(writer, order.rewriting.chat(asked, request.headers, "vision" in writer.jobs), model)
@@ -69,16 +71,16 @@ async def fold(events: AsyncGenerator[Event, None]) -> Made:
     return made
 
 
-def _stand_in(asked: ImageRequest) -> str:
-    """A prompt that is to be rewritten may be longer than the image model reads."""
-    return asked.prompt.strip()[:1]
+def _stand_in(asked: ImageRequest, rewriting: Rewriting) -> str:
+    """A prompt that is to be replaced may be longer than the image model reads."""
+    return asked.prompt if rewriting.task == "think" else asked.prompt.strip()[:1]
 
 
 def _with_adapter(asked: ImageRequest, model: ServedModel) -> ImageRequest:
     """A request whose `model` is an adapter has that one too. A scale with no name is its scale."""
     if not model.parent or any(model.id in lora.names for lora in asked.lora):
         return asked
-    if len(asked.lora) == 1 and not asked.lora[0].names and asked.lora[0].number is None:
+    if len(asked.lora) == 1 and asked.lora[0] == ImageLora(scale=asked.lora[0].scale):
         return replace(asked, lora=[replace(asked.lora[0], names=[model.id])])
     return replace(asked, lora=[ImageLora(names=[model.id]), *asked.lora])
 
@@ -89,5 +91,4 @@ async def _writer(request: Request, rewriting: Rewriting) -> ServedModel:
     except RequestError as error:
         if error.event.param != "model":
             raise
-        param = "prompt_expansion_model" if rewriting.model else "bot_task"
-        raise RequestError(f"'{param}' needs a language model. {error}", param) from None
+        raise RequestError(f"'{rewriting.param}' needs a language model. {error}", rewriting.param) from None

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from despina_frontend.body import Body, convert
 from despina_frontend.parsing import parse_chat
+from despina_frontend.unsupported import plain_fields
 from despina_wire.errors import RequestError
 from despina_wire.image_events import Brief
 from despina_wire.image_requests import ImageRequest
@@ -54,11 +55,21 @@ class _Fields(msgspec.Struct):
 
 
 REWRITING_FIELDS = _Fields.__struct_fields__
+SAMPLING_FIELDS: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("temperature", "top_p", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("min_p", "top_n_sigma", "presence_penalty", "frequency_penalty", "min_tokens"), (0,)),
+    **plain_fields("max_tokens max_completion_tokens logit_bias stop stop_token_ids repetition_detection"),
+    "top_k": (0, -1),
+    "ignore_eos": (False,),
+}
+"""They are the language model's. Each has the values that ask for nothing."""
 
 
 @dataclass(frozen=True)
 class Rewriting:
     task: _Task
+    param: str
+    """The field that asked for it."""
     model: str
     system_prompt: str
     is_json: bool
@@ -77,6 +88,8 @@ class Rewriting:
         body["sampling_params_list"] = [self.stage]
         body["messages"] = [{"role": "system", "content": system}, {"role": "user", "content": user}]
         chat = parse_chat(body, headers)
+        if chat.n > 1:
+            raise RequestError("A picture is made of one answer of the language model.", "sampling_params_list[0].n")
         if can_see:
             chat.messages[-1].attachments = [replace(picture, at=0) for picture in request.images]
         use: Literal["caption", "append", "replace"]
@@ -99,7 +112,7 @@ def _object(properties: Body) -> Body:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
-def read_rewriting(body: Body, sampling: Body | None = None, stage: Body | None = None) -> Rewriting | None:
+def read_rewriting(body: Body, stage: Body | None = None) -> Rewriting | None:
     """Any of its fields asks for it, unless `bot_task` is vanilla."""
     given = convert(body, _Fields)
     preset = "" if given.use_system_prompt in ("dynamic", "custom") else given.use_system_prompt
@@ -119,6 +132,8 @@ def read_rewriting(body: Body, sampling: Body | None = None, stage: Body | None 
     if task == "think" and given.auto_json_caption:
         task = "think_recaption"
     system_prompt = given.system_prompt or _SYSTEM_PROMPTS[preset or _PRESET_BY_TASK[task]]
+    sampling = {name: body[name] for name in SAMPLING_FIELDS if name in body}
+    param = "bot_task" if given.bot_task and not given.prompt_expansion_model else asking[0]
     return Rewriting(
-        task, given.prompt_expansion_model, system_prompt, given.auto_json_caption, sampling or {}, stage or {}
+        task, param, given.prompt_expansion_model, system_prompt, given.auto_json_caption, sampling, stage or {}
     )

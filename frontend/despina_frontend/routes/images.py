@@ -15,6 +15,7 @@ from despina_frontend.images.fields import IMAGE_FIELDS, read_order
 from despina_frontend.images.making import fold, make
 from despina_frontend.images.outputs import SUFFIXES, Destination, attachment, outputs_of
 from despina_frontend.images.replies import OMNI_CHUNKS, encoded, omni_chunks, typed_events, whole_body
+from despina_frontend.images.rewriting import SAMPLING_FIELDS
 from despina_frontend.images.uploads import MASK_FIELDS, PICTURE_FIELDS, Files, read_edit
 from despina_frontend.unsupported import plain_fields, refuse_unsupported
 from despina_wire.errors import RequestError
@@ -47,7 +48,7 @@ async def generate(request: Request) -> Response:
 
 @router.post("/images/edits")
 async def edit(request: Request) -> Response:
-    body, files = await read_edit(request, (*IMAGE_FIELDS, *_Options.__struct_fields__))
+    body, files = await read_edit(request, (*IMAGE_FIELDS, *SAMPLING_FIELDS, *_Options.__struct_fields__))
     return await _answer(request, {"prompt": ""} | body, files)
 
 
@@ -57,7 +58,7 @@ async def published(request: Request, name: str) -> Response:
 
 
 async def _answer(request: Request, body: Body, files: Files) -> Response:
-    options, order = convert(body, _Options), read_order(body | {"allows_video": False}, files, request.headers, {})
+    options, order = convert(body, _Options), read_order(body | {"allows_video": False}, files, request.headers)
     asked, with_stages = order.request, options.return_stage_metrics
     _check(options, asked)
     destination = _destination(request, options, asked) if options.response_format == "path" else None

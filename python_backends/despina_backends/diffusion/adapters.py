@@ -42,7 +42,10 @@ class Adapters:
     def load_into(self, pipeline: Any) -> None:
         for name, path in self.paths.items():
             if (file := adapter_file(path)) is None:
-                raise SetupError(f"The adapter '{name}' must be a safetensors file, or a folder with one: {path}.")
+                forms = (
+                    "a safetensors file as diffusers or kohya saves it, or a folder with one; PEFT's own is not read"
+                )
+                raise SetupError(f"The adapter '{name}' at {path} must be {forms}.")
             try:
                 _load(pipeline, file, self._key(name))
             except Exception as error:  # Its converters raise what they meet.
@@ -72,7 +75,8 @@ class Adapters:
         """A path is compared, never opened."""
         by_path = {path: name for name, path in self.paths.items()}
         by_number = dict(enumerate(self.paths, 1))
-        found = {given if given in self.paths else by_path.get(given, "") for given in lora.names}
+        names = [name for name in lora.names if name in self.paths or not lora.paths]
+        found = {given if given in self.paths else by_path.get(given, "") for given in (*names, *lora.paths)}
         found = found or {by_number.get(lora.number or 0, "")}
         if "" in found:
             raise RequestError(

@@ -62,7 +62,7 @@ class Encoder:
         """All that can be refused with no network run."""
         plan = self._planner.plan(request)
         if self._model.family.needs_prompt and not request.prompt.strip():
-            raise RequestError("'prompt' must not be empty.", "prompt")
+            raise RequestError("There is no text in 'prompt' to draw.", "prompt")
         arguments = plan.arguments | {"prompt": request.prompt if request.prompt.strip() else ""}
         limit = self._prompts.limit(self._planner.setting(plan.mode, "max_sequence_length", arguments))
         for name in arguments.keys() & _TEXTS:

@@ -3,7 +3,7 @@
 from despina_backends.diffusion.tasks import Plan
 from despina_wire.errors import RequestError
 
-_FIELDS = {"strength": "strength", "height": "size", "max_sequence_length": "extra_params.max_sequence_length"}
+_FIELDS = {"strength": "strength", "height": "height", "max_sequence_length": "extra_params.max_sequence_length"}
 
 
 def one_line(error: Exception) -> str:

@@ -54,12 +54,13 @@ def _mask(request: ImageRequest, size: Size) -> Image.Image | None:
     data, param = given.file.data, given.param
     if (own := picture_size(data, param)) != size:
         raise RequestError(f"'{param}' is {own[0]}x{own[1]}, but its picture is {size[0]}x{size[1]}.", param)
-    mask = open_picture(data, param, keeps_alpha=True)
-    if request.mask_image:
-        # White strokes on nothing are a mask too, so here transparency is not white.
-        shown = Image.alpha_composite(Image.new("RGBA", size, "black"), mask.convert("RGBA"))
-        return shown.convert("L").point(lambda level: 255 * (level >= 128))
-    if mask.mode != "RGBA":
-        message = f"'{param}' has no transparency to say where to repaint; send one in black and white as 'mask_image'."
-        raise RequestError(message, param)
-    return mask.getchannel("A").point(lambda alpha: 255 * (alpha == 0))
+    drawn = open_picture(data, param, keeps_alpha=True).convert("RGBA")
+    if request.mask:
+        mask = drawn.getchannel("A").point(lambda alpha: 255 * (alpha == 0))
+    else:  # White strokes on nothing are a mask too, so here transparency is not white.
+        shown = Image.alpha_composite(Image.new("RGBA", size, "black"), drawn)
+        mask = shown.convert("L").point(lambda level: 255 * (level >= 128))
+    if not mask.getbbox():
+        lack = "full transparency; one in black and white goes in 'mask_image'" if request.mask else "white"
+        raise RequestError(f"'{param}' marks nothing to repaint, as it has no {lack}.", param)
+    return mask

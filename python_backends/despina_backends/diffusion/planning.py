@@ -71,7 +71,7 @@ class Planner:
             raise cannot_honour(mask.param, "this model takes no mask")
         if request.images:
             raise RequestError("This model only repaints a part of a picture; give a 'mask'.", "mask")
-        raise RequestError("This model only edits; give it an 'image', at /v1/images/edits or in a chat.", "image")
+        raise RequestError("This model only edits, and there is no picture in 'image'.", "image")
 
     def _refuse_features(self, request: ImageRequest) -> None:
         family, model = self._family, self._model
@@ -123,17 +123,20 @@ class Planner:
         """A picture's own size need not fit the grid: it is drawn at the nearest that does, and scaled back."""
         grid, most = self._family.grid, self._model.options.max_pixels
         if request.width and request.height:
-            size, subject = (request.width, request.height), "'size' is"
-            if request.width % grid or request.height % grid:
-                raise RequestError(f"Each side of 'size' must be a multiple of {grid} for this model.", "size")
+            size, param, subject = (request.width, request.height), "width", "'width' makes it"
+            for name in (name for name, side in zip(("width", "height"), size, strict=True) if side % grid):
+                raise RequestError(f"For this model, '{name}' must be in multiples of {grid}.", name)
         elif request.images:
-            first = request.images[0]
-            size, subject = picture_size(first.file.data, first.param), "With no 'size', the picture's own counts:"
+            first, param, subject = request.images[0], "size", "With no 'size', it is the picture's own,"
+            size = picture_size(first.file.data, first.param)
         else:
-            return None if self._family.is_whole else self._family.default_size
+            width, height = self._family.default_size
+            if (scale := (most / (width * height)) ** 0.5) >= 1:
+                return None if self._family.is_whole else (width, height)
+            return max(int(width * scale / grid), 1) * grid, max(int(height * scale / grid), 1) * grid
         if size[0] * size[1] > most or max(size) > MAX_SIDE:
             limit = f"{most:,} pixels, and {MAX_SIDE} on a side"
-            raise RequestError(f"{subject} {size[0]}x{size[1]}, and the most is {limit}.", "size")
+            raise RequestError(f"{subject} {size[0]}x{size[1]}, and the most is {limit}.", param)
         if not self._family.fits_pictures or self._family.has_alpha:
             self._check_aspects(request, size)
         return size
