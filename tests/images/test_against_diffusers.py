@@ -14,7 +14,7 @@ FILM = {"num_frames": 5}
 
 
 def lossless(kind):
-    return {"output_compression": 100} if kind.startswith("wan") else {}
+    return {"output_compression": 100} if kind.startswith(("wan", "ti2v")) else {}
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_flow_shift_is_one_requests_own(painter, stages, kind, settings, argumen
         ("flux", "FluxImg2ImgPipeline", {"width": 64, "height": 48}),
         ("qwen", "QwenImageImg2ImgPipeline", {"width": 64, "height": 48}),
         ("qwen_edit", None, {"width": 64, "height": 32, "num_inference_steps": 2}),
+        ("ti2v", "WanImageToVideoPipeline", FILM | {"width": 64, "height": 48}),
         ("wan_from_picture", None, FILM | {"width": 64, "height": 48}),
     ],
 )

@@ -3,14 +3,16 @@
 import json
 import shutil
 from fnmatch import fnmatch
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import safetensors.torch
+import sentencepiece
 import torch
 
 from despina_backends import kinds
-from despina_backends.diffusion.layout import find_layout
+from despina_backends.diffusion.layout import Layout
 from despina_wire.errors import RequestError, SetupError
 from support.painters import load_pipeline
 from support.painting import TOLERANCE, attached, difference, drawn, running_stages, scene, white_box
@@ -51,6 +53,8 @@ MASKED = ONE | {"mask_image": attached(white_box(), "mask_image")}
         ("wan", {"guidance_scale": 1, "guidance_scale_2": 3}, "guidance_scale_2"),
         ("wan", ONE, "image"),
         ("sd3", ONE, "image"),
+        ("sd3", {"prompt": "x" * 100}, "prompt"),
+        ("lcm", ONE | {"mask_image": MASKED["mask_image"], "negative_prompt": "blur"}, "negative_prompt"),
         ("sd3", {"width": 64, "height": 72}, "height"),
         ("sd3", {"partial_images": 1}, "partial_images"),
     ],
@@ -110,6 +114,31 @@ def test_a_result_that_is_not_finite_is_an_error_and_no_black_picture(copied):
         own.draw(width=32, height=32)
 
 
+def test_a_checker_that_is_off_needs_no_weights(copied):
+    shutil.rmtree((folder := copied("prudish")) / "safety_checker")
+    with running_stages(folder, no_safety_checker=True, runner="torch") as own:
+        assert own.draw(num_inference_steps=2)[0].std() > 5
+
+
+def test_a_tokenizer_may_be_a_bare_sentencepiece_model(copied):
+    shutil.rmtree(tokenizer := (folder := copied("schnell")) / "tokenizer_2")
+    tokenizer.mkdir()
+    with (tokenizer / "spiece.model").open("wb") as file:
+        training = {"vocab_size": 14, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "hard_vocab_limit": False}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a red fox"] * 9), model_writer=file, **training
+        )
+    (tokenizer / "tokenizer_config.json").write_text('{"tokenizer_class": "T5Tokenizer"}')
+    index = json.loads((folder / "model_index.json").read_text()) | {"tokenizer_2": ["transformers", "T5Tokenizer"]}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    with running_stages(folder) as own:
+        assert own.draw(width=32, height=32)[0].std() > 5
+
+
+def test_a_whole_pipelines_usage_counts_what_it_drew(stages):
+    assert stages("sd3").events(num_inference_steps=1)[-1].usage.completion_image_tokens == 8 * 8
+
+
 def test_weights_that_lack_a_tensor_are_refused(copied):
     folder = copied("schnell")
     change_weights(folder / "transformer/diffusion_pytorch_model.safetensors", lambda each: each.pop("proj_out.bias"))
@@ -159,7 +188,7 @@ def test_one_form_of_the_weights_is_downloaded(painter, copied, tmp_path, monkey
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     prepared = kinds.prepare("someone/painter", ["image"], {"checkpoint": "someone/painter"})
-    layout = find_layout(prepared.checkpoint)
+    layout = Layout(Path(prepared.checkpoint))
     assert (layout.variant("unet"), layout.variant("vae")) == (None, "fp16")
     assert len(layout.weight_files("unet")) > 1
     fetched = {path for path in local.rglob("*.*") if path.suffix not in (".json", ".txt")}

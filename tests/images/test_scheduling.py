@@ -1,5 +1,6 @@
 """The order of passes. Each test acts from inside a pass, so nothing depends on timing."""
 
+import itertools
 import queue
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 from despina_backends.diffusion import engine
 from despina_backends.diffusion.job import preview_steps
 from despina_wire.errors import RequestError
+from despina_wire.image_requests import ImageRequest
 from support.painters import load_pipeline
-from support.painting import TOLERANCE, difference, drawn, pixels, running_stages
+from support.painting import TOLERANCE, attached, difference, drawn, pixels, running_stages, scene
 
 SIZE = {"width": 64, "height": 32}
 
@@ -167,10 +169,22 @@ def test_previews_are_spread_over_the_steps(steps, count, expected):
     assert preview_steps(steps, count) == expected
 
 
-@pytest.mark.parametrize("kind", ["lcm", "turbo", "schnell", "qwen", "sd2"])
+@pytest.mark.parametrize("kind", ["lcm", "turbo", "schnell", "qwen", "sd2", "edm"])
 def test_the_preview_of_a_last_step_is_the_picture(stages, kind):
     preview, picture = stages(kind).draw(seed=0, num_inference_steps=1, partial_images=1, **SIZE)
     assert difference(preview, picture) < 3
+
+
+def test_a_caption_that_the_text_encoder_writes_stops_when_its_request_ends(stages):
+    checks = itertools.count()
+
+    def check():
+        if next(checks) == 3:
+            raise RequestError("ended")
+
+    with pytest.raises(RequestError, match="ended"):
+        stages("layered").encoder.encode(ImageRequest(prompt="", images=[attached(scene())]), check)
+    assert next(checks) == 4
 
 
 def test_a_prompt_is_encoded_once_for_each_partition(stages):

@@ -132,7 +132,7 @@ def _qwen(kind=d.QwenImagePipeline, channels=3, **transformer):
     sizes = {"in_channels": 32, "out_channels": 8, "joint_attention_dim": 32, "num_layers": 5 - depth}
     processor = PictureProcessor(Qwen2VLImageProcessorPil(max_pixels=20_000), tokenizer)
     return kind(
-        scheduler=d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        scheduler=d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02),
         vae=d.AutoencoderKLQwenImage(4, 8, num_res_blocks=1, input_channels=channels, **shrinking, **_WIDER),
         text_encoder=t.Qwen2_5_VLForConditionalGeneration(config),
         tokenizer=tokenizer,
@@ -141,7 +141,7 @@ def _qwen(kind=d.QwenImagePipeline, channels=3, **transformer):
     )
 
 
-def _wan(kind=d.WanPipeline, in_channels=4):
+def _wan(kind=d.WanPipeline, in_channels=4, **settings):
     def expert():
         sizes = {"in_channels": in_channels, "out_channels": 4, "text_dim": 32, "freq_dim": 32, "ffn_dim": 48}
         return d.WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=2, **sizes)
@@ -154,6 +154,7 @@ def _wan(kind=d.WanPipeline, in_channels=4):
         transformer=expert(),
         transformer_2=expert(),
         boundary_ratio=0.8,
+        **settings,
     )
 
 
@@ -195,6 +196,8 @@ PAINTERS = {
     "layered": lambda: _qwen(d.QwenImageLayeredPipeline, 4, use_additional_t_cond=True, use_layer3d_rope=True),
     "wan": _wan,
     "wan_from_picture": lambda: _wan(d.WanImageToVideoPipeline, 12),
+    "ti2v": lambda: _wan(expand_timesteps=True),
+    "edm": lambda: _sdxl(d.EDMEulerScheduler()),
     "sd3": _sd3,
 }
 

@@ -27,7 +27,7 @@ _NUMERIC_PARAMETERS = {
     "prefix_cache_mb": (0, "most memory for prefixes kept between requests"),
     "max_pixels": (1, "most pixels in a picture that is made"),
     "batch_pixels": (1, "most pixels, over all pictures, in one pass of a denoiser"),
-    "work_memory_mb": (1, "most memory that an image stage may take for its work (default: what is free)"),
+    "work_memory_mb": (1, "most memory that an image stage may take for a request (default: what is free)"),
 }
 _PARAMETERS = ("precision", "trust_request_chat_template", "no_safety_checker", *_NUMERIC_PARAMETERS)
 

@@ -4,6 +4,7 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
@@ -45,8 +46,7 @@ class Encoder:
         self._planner = Planner(model)
         self._prompts = Prompts(model.layout)
         self._cache: Cache[Recorded] = Cache(options.embedding_cache_mb << 20)
-        self._text_lock = threading.Lock()
-        """The text encoders have the active adapters, and their tokenizers have settings that each call changes."""
+        self._text = _TextEncoders(model)
         for name in DENOISERS:
             if denoiser := getattr(model.family.pipeline, name, None):
                 denoiser.forward = _stop
@@ -74,7 +74,7 @@ class Encoder:
     def encode(self, request: ImageRequest, check: Check) -> DenoiseTask:
         started, family = time.perf_counter(), self._model.family
         plan, inputs = self.check(request)
-        recorder = _Recorder(self._model, self._cache, self._text_lock, plan, request.cache_salt, check)
+        recorder = _Recorder(self._text, self._cache, plan, request.cache_salt, check)
         if not family.is_whole:
             self._rehearse(plan, inputs, recorder)
         texts = [str(plan.arguments[name]) for name in _TEXTS if name in plan.arguments]
@@ -100,11 +100,26 @@ class Encoder:
         raise RequestError("'strength' leaves no step to run; raise it, or 'num_inference_steps'.", "strength")
 
 
+class _TextEncoders:
+    """One request at a time: they have the active adapters, and their tokenizers have settings that a call changes."""
+
+    def __init__(self, model: Model) -> None:
+        self._adapters = model.adapters
+        self._lock = threading.Lock()
+        self._check: Check = lambda: None
+        if encoder := getattr(model.family.pipeline, "text_encoder", None):  # It may write a caption, token by token.
+            encoder.register_forward_pre_hook(lambda *_: self._check())
+
+    def run(self, work: Callable[[], Any], adapters: dict[str, float], check: Check) -> Any:
+        with self._lock:
+            self._check = check
+            self._adapters.activate(adapters)
+            return work()
+
+
 class _Recorder:
-    def __init__(
-        self, model: Model, cache: Cache[Recorded], lock: threading.Lock, plan: Plan, salt: str, check: Check
-    ) -> None:
-        self._model, self._cache, self._lock = model, cache, lock
+    def __init__(self, text: _TextEncoders, cache: Cache[Recorded], plan: Plan, salt: str, check: Check) -> None:
+        self._text, self._cache = text, cache
         self._plan, self._salt, self._check = plan, salt, check
         self._hits: list[bool] = []
         self.tape: list[Recorded] = []
@@ -121,12 +136,9 @@ class _Recorder:
         if name != tape.VAE:
             self._hits.append(recorded is not None)
         if recorded is None:
-            if name == tape.VAE:
-                recorded = tape.record(name, encoder(*arguments, **named))
-            else:
-                with self._lock:
-                    self._model.adapters.activate(self._plan.adapters)
-                    recorded = tape.record(name, encoder(*arguments, **named))
+            work = partial(encoder, *arguments, **named)
+            result = work() if name == tape.VAE else self._text.run(work, self._plan.adapters, self._check)
+            recorded = tape.record(name, result)
             self._cache.put(key, recorded, 1024 + sum(len(blob.data) for blob in recorded.values if blob))
         self.tape.append(recorded)
         return tape.play(recorded)

@@ -51,7 +51,7 @@ class DenoiseEngine(EngineLoop[Job]):
         return not self._running
 
     def _admit(self, job: Job) -> None:
-        job.due = self._clock + job.plan.num_pixels * job.plan.num_steps * len(job.strands)
+        job.due = self._clock + job.cost
         self._running = sorted([*self._running, job], key=lambda each: (each.plan.priority, each.due))
 
     @torch.no_grad()

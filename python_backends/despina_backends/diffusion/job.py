@@ -35,7 +35,9 @@ class Job:
         self._carry = DecodeTask(reply=uuid.uuid4().hex, plan=task.plan)
         self._drafts: list[Draft] = []
         self._arrived_at = time.perf_counter()
+        self._canvas = task.plan.canvas
         self.plan = task.plan
+        self.cost = task.plan.num_pixels * task.plan.num_steps * len(task.plan.seeds)
         self.strands = [Strand(functools.partial(self._draw, index)) for index in range(len(task.plan.seeds))]
         """Those that have not ended."""
         self.due = 0.0
@@ -73,8 +75,7 @@ class Job:
         if any(flag and flag[0] for flag in flags):
             raise unsafe(self.plan.seeds[index])
         picture = result.images[0]
-        if (asked := self.plan.output.size) and picture.size != asked:
-            raise refusal(ValueError(f"for that width and height it draws {picture.width}x{picture.height}"), self.plan)
+        self._canvas = picture.size
         return pack_picture(picture)
 
     def _watch(self, pipeline: Any, index: int) -> None:
@@ -96,7 +97,7 @@ class Job:
     def _accounts(self) -> Accounts:
         plan, earlier, now = self.plan, self._task.accounts, time.perf_counter()
         began = self.first_pass_at or self._arrived_at
-        tokens = len(plan.seeds) * self._model.family.count_tokens(plan.canvas, plan.num_frames)
+        tokens = len(plan.seeds) * self._model.family.count_tokens(self._canvas, plan.num_frames)
         usage = replace(
             earlier.usage,
             completion_tokens=earlier.usage.completion_tokens + tokens,

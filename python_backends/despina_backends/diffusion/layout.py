@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from despina_backends.checkpoint import Checkpoint
+from despina_backends.diffusion.options import DiffusionOptions
 from despina_backends.hub import cached_folder, download, local_folder
 from despina_wire.errors import SetupError
 
 INDEX = "model_index.json"
+CHECKER = "safety_checker"
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja")
 _STEMS = ("model", "diffusion_pytorch_model")
@@ -20,13 +22,16 @@ _VARIANTS = ("", "fp16", "bf16")
 @dataclass(frozen=True)
 class Layout:
     folder: Path
+    has_checker: bool = True
+    """Otherwise its safety checker counts as left out."""
 
     def read(self, name: str) -> dict[str, Any]:
         return Checkpoint(self.folder).read(name)
 
     @property
     def index(self) -> dict[str, Any]:
-        return self.read(INDEX)
+        index = self.read(INDEX)
+        return index if self.has_checker or CHECKER not in index else index | {CHECKER: [None, None]}
 
     @property
     def class_name(self) -> str:
@@ -88,16 +93,19 @@ def _weight_names(folder: Path, variant: str) -> list[str]:
     return [*shards, *(f"{stem}{suffix}.safetensors" for stem in _STEMS)]
 
 
-def find_index(source: str) -> Layout:
+def find_index(options: DiffusionOptions) -> Layout:
     """Of a checkpoint on the hub, only the index is sure to be there."""
-    return Layout(local_folder(source) or cached_folder(source, INDEX) or download(source, [INDEX]))
+    source = options.checkpoint
+    folder = local_folder(source) or cached_folder(source, INDEX) or download(source, [INDEX])
+    return Layout(folder, has_checker=not options.no_safety_checker)
 
 
-def find_layout(source: str) -> Layout:
+def find_layout(options: DiffusionOptions) -> Layout:
     """A checkpoint on the hub often holds its weights in several forms. Only one is downloaded."""
-    layout = find_index(source)
+    source, layout = options.checkpoint, find_index(options)
     if layout.missing() and not local_folder(source):
-        layout = Layout(download(source, [INDEX, *(f"{name}/{p}" for name in layout.components for p in _SMALL_FILES)]))
+        small = [f"{name}/{pattern}" for name in layout.components for pattern in _SMALL_FILES]
+        layout = Layout(download(source, [INDEX, *small]), layout.has_checker)
         for variant in _VARIANTS:
             lacking = [name for name in layout.networks if not layout.weight_files(name)]
             if wanted := [

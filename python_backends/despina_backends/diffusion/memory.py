@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
+import torch
 
 from despina_backends.machine import free_memory
 from despina_wire.errors import RequestError
@@ -14,6 +15,7 @@ from despina_wire.errors import RequestError
 _SIGNS = re.compile(r"allocate memory|bad_alloc|out of memory|could not (create|execute) a primitive", re.IGNORECASE)
 """How torch, oneDNN and ONNX Runtime say it."""
 _USABLE_SHARE = 0.9
+_PARALLEL_ELEMENTS = 1 << 18
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -21,17 +23,19 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class MemoryGuard:
-    """While any thread works under it, the process cannot grow by more than is free, or than `most_mb`."""
+    """While threads work under it, the process cannot grow by more than is free, or than `most_mb` for each."""
 
     def __init__(self, most_mb: int | None) -> None:
-        self._most_bytes = (most_mb or 1 << 40) << 20
+        self._most_bytes = (most_mb or 1 << 30) << 20
         self._unguarded = resource.getrlimit(resource.RLIMIT_DATA)
         self._lock = threading.Lock()
+        self._thread = threading.local()
         self._num_working = 0
+        self._idle_bytes = 0
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._count(1)
+        self._enter()
         try:
             yield
         except Exception as error:
@@ -40,14 +44,31 @@ class MemoryGuard:
             message = "The server ran out of memory for this request; ask for a smaller 'size', or 'vae_use_tiling'."
             raise RequestError(message, "size", status=507, code="out_of_memory") from None
         finally:
-            self._count(-1)
+            with self._lock:
+                self._num_working -= 1
+                if not self._num_working:
+                    resource.setrlimit(resource.RLIMIT_DATA, self._unguarded)
 
-    def _count(self, change: int) -> None:
+    def _enter(self) -> None:
         soft, hard = self._unguarded
         with self._lock:
-            self._num_working += change
             if not self._num_working:
-                resource.setrlimit(resource.RLIMIT_DATA, self._unguarded)
-            elif change > 0:
-                limit = psutil.Process().memory_info().data + min(int(free_memory() * _USABLE_SHARE), self._most_bytes)
-                resource.setrlimit(resource.RLIMIT_DATA, (limit if soft < 0 else min(limit, soft), hard))
+                self._idle_bytes = _data_bytes()
+            if not hasattr(self._thread, "has_team"):
+                self._thread.has_team = True
+                self._idle_bytes += self._start_team()
+            self._num_working += 1
+            limits = [self._idle_bytes + self._num_working * self._most_bytes, *([soft] if soft >= 0 else [])]
+            limit = min(_data_bytes() + int(free_memory() * _USABLE_SHARE), *limits)
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+    def _start_team(self) -> int:
+        """OpenMP ends the process if it cannot have its threads' stacks. Returns what they take."""
+        resource.setrlimit(resource.RLIMIT_DATA, self._unguarded)
+        before = _data_bytes()
+        torch.ones(_PARALLEL_ELEMENTS).exp_()
+        return _data_bytes() - before
+
+
+def _data_bytes() -> int:
+    return psutil.Process().memory_info().data

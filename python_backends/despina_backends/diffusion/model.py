@@ -15,7 +15,7 @@ from despina_backends.diffusion.families.base import Family
 from despina_backends.diffusion.families.registry import family_of, pipeline_class
 from despina_backends.diffusion.graphs.cache import find_graph, graph_parts
 from despina_backends.diffusion.graphs.parts import PARTS
-from despina_backends.diffusion.layout import Layout, find_layout
+from despina_backends.diffusion.layout import CHECKER, Layout, find_layout
 from despina_backends.diffusion.memory import MemoryGuard
 from despina_backends.diffusion.networks import hollow_network, hollow_out, load_network
 from despina_backends.diffusion.options import DiffusionOptions
@@ -26,7 +26,6 @@ from despina_wire.errors import SetupError
 Role = Literal["encode", "denoise", "decode"]
 
 DENOISERS = ("unet", "transformer", "transformer_2")
-CHECKER = "safety_checker"
 
 
 def _role_of(part: str) -> Role:
@@ -36,10 +35,10 @@ def _role_of(part: str) -> Role:
 class Model:
     def __init__(self, options: DiffusionOptions, role: Role) -> None:
         self.options = options
-        self.layout = layout = find_layout(options.checkpoint)
+        self.layout = layout = find_layout(options)
         self.adapters = Adapters(options.lora)
         self.guard = MemoryGuard(options.work_memory_mb)
-        self.is_checked = CHECKER in layout.components and not options.no_safety_checker
+        self.is_checked = CHECKER in layout.components
         self._role = role
         self._threads = options.threads or usable_cores()
         torch.set_num_threads(self._threads)
@@ -56,7 +55,7 @@ class Model:
     def call(self, plan: Plan, seed: int, pictures: list[Image.Image], mask: Image.Image | None) -> "Call":
         """With a pipeline of its own, which shares only the networks."""
         pipeline = copy.copy(self._pipelines[plan.mode])
-        pipeline.scheduler = _scheduler(pipeline.scheduler, plan.flow_shift)
+        pipeline.scheduler = _scheduler(pipeline.scheduler, plan)
         if getattr(pipeline, "vae", None):
             pipeline.vae = self.vae(plan)
         arguments: dict[str, Any] = {**plan.arguments, "generator": torch.Generator().manual_seed(seed)}
@@ -90,7 +89,7 @@ class Model:
     def _network(self, name: str, is_whole: bool) -> Any:
         parts = [f"{name}.encoder", f"{name}.decoder"] if name == "vae" else [name]
         own = [part for part in parts if is_whole or _role_of(part) == self._role]
-        if name == CHECKER and not (own and self.is_checked):
+        if name == CHECKER and not own:
             return None
         # A graph has its own copy of the weights, and no place for an adapter's.
         may_adapt = bool(self.adapters.paths) and name != "vae"
@@ -145,8 +144,12 @@ def _shift_name(config: dict[str, Any]) -> str | None:
     return "flow_shift" if config.get("use_flow_sigmas") else "shift" if "shift" in config else None
 
 
-def _scheduler(pattern: Any, flow_shift: float | None) -> Any:
-    if flow_shift is None or (name := _shift_name(pattern.config)) is None:
-        return copy.deepcopy(pattern)
-    fixed = {"use_dynamic_shifting": False} if "use_dynamic_shifting" in pattern.config else {}
-    return type(pattern).from_config(pattern.config, **{name: flow_shift}, **fixed)
+def _scheduler(pattern: Any, plan: Plan) -> Any:
+    config, changes = pattern.config, dict[str, object]()
+    if plan.flow_shift and (name := _shift_name(config)):
+        changes |= {name: plan.flow_shift} | (
+            {"use_dynamic_shifting": False} if "use_dynamic_shifting" in config else {}
+        )
+    if plan.num_steps == 1 and config.get("shift_terminal"):  # Stretching one step would divide by zero.
+        changes["shift_terminal"] = None
+    return type(pattern).from_config(config, **changes) if changes else copy.deepcopy(pattern)

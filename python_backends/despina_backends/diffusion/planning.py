@@ -39,6 +39,7 @@ class Planner:
         canvas = self._family.canvas(size or self._family.default_size, known)
         if size and "width" in known:
             arguments |= {"width": canvas[0], "height": canvas[1]}
+            arguments |= {"max_area": canvas[0] * canvas[1]} if "max_area" in known else {}
         first = secrets.randbelow(2**31) if request.seed is None else request.seed
         return Plan(
             mode=mode,
@@ -105,7 +106,7 @@ class Planner:
         for name in (chosen | extras).keys() - defaults.keys():
             raise cannot_honour(f"extra_params.{name}" if name in extras else name, "this model has no such setting")
         for name in _NEGATIVE_ONLY:
-            if extras.get(name) and not _has_second_pass(defaults | chosen):
+            if extras.get(name) and not self._family.has_second_pass(defaults | chosen):
                 raise cannot_honour(f"extra_params.{name}", "it acts on guidance, and this request has none")
         self._check_extras(request.extra_params)
         return chosen | extras
@@ -164,9 +165,3 @@ class Planner:
 
 def _signature(kind: Any) -> dict[str, Any]:
     return {name: each.default for name, each in inspect.signature(kind.__call__).parameters.items()}
-
-
-def _has_second_pass(arguments: dict[str, Any]) -> bool:
-    if "true_cfg_scale" in arguments:
-        return bool(arguments["true_cfg_scale"] > 1 and arguments["negative_prompt"] is not None)
-    return bool((arguments.get("guidance_scale") or 0) > 1)

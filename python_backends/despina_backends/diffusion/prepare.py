@@ -16,12 +16,12 @@ _LIBRARY_BYTES = 3 * (350 << 20)
 
 
 def prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    options = read_options(parameters, DiffusionOptions)
-    if (index := find_index(source)).missing():
+    options = read_options(parameters | {"checkpoint": source}, DiffusionOptions)
+    if (index := find_index(options)).missing():
         from despina_backends.diffusion.families.registry import family_of
 
         family_of(index)  # Before gigabytes are downloaded.
-    layout = find_layout(source)
+    layout = find_layout(options)
     num_weights = _count_weights(layout)
     for part in graph_parts(layout, options):
         find_graph(layout, part)

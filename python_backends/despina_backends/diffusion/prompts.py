@@ -3,7 +3,7 @@
 import bisect
 import json
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, CLIPTokenizer
 
 from despina_backends.diffusion.layout import Layout
 from despina_wire.errors import RequestError, context_exceeded
@@ -22,6 +22,8 @@ class Prompts:
     def limit(self, max_sequence_length: int | None) -> int:
         """0 if there is none."""
         own = self._tokenizer.model_max_length if self._tokenizer else 0
+        if isinstance(self._tokenizer, CLIPTokenizer):  # A longer limit is for an encoder that this checkpoint lacks.
+            max_sequence_length = None
         return max_sequence_length or (own if own < _NO_LIMIT else 0)
 
     def count(self, text: str) -> int:

@@ -5,13 +5,14 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
+from despina_backends.options import Positive
 from despina_wire.events import Done, Failed, StageReport, Usage
 from despina_wire.image_events import FileFormat
 from despina_wire.packing import Blob
 from despina_wire.sampling import Record
 
 Mode = Literal["create", "edit", "inpaint"]
-Size = tuple[int, int]
+Size = tuple[Positive, Positive]
 """Width and height."""
 Argument = str | int | float | bool
 
@@ -33,7 +34,7 @@ class Plan(Record, kw_only=True):
     seeds: Annotated[list[int], Meta(min_length=1, max_length=10)]
     canvas: Size
     """The size that the model works at."""
-    num_frames: int = 1
+    num_frames: Positive = 1
     """Or layers."""
     output: Output
     adapters: dict[str, float] = {}

@@ -66,6 +66,12 @@ class Family(ABC):
         """Where the model's differ from those in the pipeline's signature."""
         return {}
 
+    def has_second_pass(self, arguments: dict[str, Any]) -> bool:
+        """Whether the denoiser also runs on a negative prompt."""
+        if "true_cfg_scale" in arguments:
+            return bool(arguments["true_cfg_scale"] > 1 and arguments["negative_prompt"] is not None)
+        return bool((arguments.get("guidance_scale") or 0) > 1)
+
     def canvas(self, size: Size, arguments: Arguments) -> Size:
         width, height = (max(round(side / self.grid), 1) * self.grid for side in size)
         return width, height

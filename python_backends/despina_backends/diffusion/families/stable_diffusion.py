@@ -58,6 +58,9 @@ class StableDiffusion(Family):
             chosen["strength"] = 1.0
         return chosen
 
+    def has_second_pass(self, arguments: dict[str, Any]) -> bool:
+        return not self._embeds_guidance and super().has_second_pass(arguments)
+
     def vae_input(self, latents: Tensor, plan: Plan) -> Tensor:
         vae = self.pipeline.vae
         if vae.config.get("latents_mean") and vae.config.get("latents_std"):
@@ -66,15 +69,16 @@ class StableDiffusion(Family):
 
     def estimate(self, scheduler: Any, prediction: Tensor, timestep: Tensor, latents: Tensor) -> Tensor:
         scaled: Tensor = scheduler.scale_model_input(latents, timestep)
-        if not hasattr(scheduler, "alphas_cumprod"):
-            return scaled
+        if hasattr(scheduler, "precondition_outputs"):  # EDM's.
+            estimate: Tensor = scheduler.precondition_outputs(latents, prediction, (4 * timestep).exp())
+            return estimate
         share = float(scheduler.alphas_cumprod[int(timestep)])
         signal, noise = max(share, 1e-6) ** 0.5, (1 - share) ** 0.5
-        if scheduler.config.prediction_type == "v_prediction":
-            scaled = signal * scaled - noise * prediction
-        elif scheduler.config.prediction_type == "epsilon":
-            scaled = (scaled - noise * prediction) / signal
-        return prediction if scheduler.config.prediction_type == "sample" else scaled
+        by_kind: dict[str, Tensor] = {
+            "epsilon": (scaled - noise * prediction) / signal,
+            "v_prediction": signal * scaled - noise * prediction,
+        }
+        return by_kind.get(scheduler.config.prediction_type, prediction)
 
     @property
     def _embeds_guidance(self) -> bool:

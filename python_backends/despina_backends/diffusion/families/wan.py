@@ -14,6 +14,11 @@ class Wan(Family):
     pipelines = {"create": "WanPipeline"}
     is_video = True
 
+    def __init__(self, pipeline: Any) -> None:
+        super().__init__(pipeline)
+        if pipeline.config.expand_timesteps:  # The TI2V form, which takes text or a picture.
+            self.pipelines = Wan.pipelines | WanFromPicture.pipelines
+
     @property
     def grid(self) -> int:
         return int(self.pipeline.vae_scale_factor_spatial * self._denoiser.config.patch_size[1])
