@@ -100,6 +100,24 @@ class Family(ABC):
         return calls
 
 
+class PackedFamily(Family):
+    """A transformer over latents that are packed in squares of two."""
+
+    blank_prompt = ""
+
+    @property
+    def grid(self) -> int:
+        return 2 * int(self.pipeline.vae_scale_factor)
+
+    @property
+    def default_size(self) -> Size:
+        side = self.pipeline.default_sample_size * self.pipeline.vae_scale_factor
+        return side, side
+
+    def guidance(self, request: ImageRequest, arguments: Arguments) -> Arguments:
+        return true_guidance(request, arguments, self.pipeline.transformer.config.guidance_embeds, self.blank_prompt)
+
+
 def true_guidance(request: ImageRequest, arguments: Arguments, is_distilled: bool, blank: str) -> Arguments:
     """For models whose `guidance_scale` is an input, if they have one, and whose `true_cfg_scale` is a second pass."""
     chosen: Arguments = {}

@@ -9,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 from transformers import Qwen2VLProcessor
 
-from despina_backends.diffusion.families.base import Arguments, Family, true_guidance, unstandardized
+from despina_backends.diffusion.families.base import Arguments, PackedFamily, unstandardized
 from despina_backends.diffusion.layout import Layout
 from despina_backends.diffusion.tasks import Plan, Size
-from despina_wire.image_requests import MAX_IMAGES, ImageRequest
+from despina_wire.image_requests import MAX_IMAGES
 
 
 class PictureProcessor(Qwen2VLProcessor):
@@ -22,12 +22,13 @@ class PictureProcessor(Qwen2VLProcessor):
         super().__init__(image_processor, tokenizer, None, chat_template)  # type: ignore[no-untyped-call]
 
 
-class QwenImage(Family):
+class QwenImage(PackedFamily):
     pipelines = {
         "create": "QwenImagePipeline",
         "edit": "QwenImageImg2ImgPipeline",
         "inpaint": "QwenImageInpaintPipeline",
     }
+    blank_prompt = " "
     ragged_inputs = ("encoder_hidden_states", "encoder_hidden_states_mask")
 
     @classmethod
@@ -36,20 +37,8 @@ class QwenImage(Family):
             return {}
         return {"processor": PictureProcessor.from_pretrained(layout.folder / "processor")}
 
-    @property
-    def grid(self) -> int:
-        return 2 * int(self.pipeline.vae_scale_factor)
-
-    @property
-    def default_size(self) -> Size:
-        side = self.pipeline.default_sample_size * self.pipeline.vae_scale_factor
-        return side, side
-
     def defaults(self) -> Arguments:
         return {"guidance_scale": 1.0} if self.pipeline.transformer.config.guidance_embeds else {}
-
-    def guidance(self, request: ImageRequest, arguments: Arguments) -> Arguments:
-        return true_guidance(request, arguments, self.pipeline.transformer.config.guidance_embeds, blank=" ")
 
     def vae_input(self, latents: Tensor, plan: Plan) -> Tensor:
         pipeline, (width, height) = self.pipeline, plan.canvas

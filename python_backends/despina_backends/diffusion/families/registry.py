@@ -1,5 +1,6 @@
 """The family of a checkpoint. Each is imported only when it is needed, as each costs seconds."""
 
+import inspect
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -38,7 +39,7 @@ def family_of(layout: Layout) -> type[Family]:
     kind = pipeline_class(layout)
     for module in (module for start, module in _MODULES.items() if layout.class_name.startswith(start)):
         for found in vars(import_module(f"{__package__}.{module}")).values():
-            is_family = isinstance(found, type) and issubclass(found, Family) and found is not Family
+            is_family = isinstance(found, type) and issubclass(found, Family) and not inspect.isabstract(found)
             if is_family and layout.class_name in found.pipelines.values():
                 family: type[Family] = found
                 return family
