@@ -5,6 +5,7 @@ from pathlib import Path
 
 from despina_backends.checkpoint import Checkpoint
 from despina_backends.diffusion.layout import INDEX
+from despina_backends.gpu.exports import HotPath
 from despina_backends.hub import cached_folder, download, local_folder
 from despina_backends.prepared import Prepared
 from despina_wire.errors import SetupError
@@ -62,6 +63,16 @@ def prepare(source: str, ensemble_jobs: list[str], parameters: dict[str, str]) -
         raise SetupError(f"Cannot serve '{source}' for {ensemble_jobs[0]}: it belongs in an ensemble like '{kind}'.")
     prepared: Prepared = import_module(f"despina_backends.{_PACKAGES[kind]}.prepare").prepare(source, parameters)
     return prepared
+
+
+def hot_paths(source: str, context_length: int | None) -> list[HotPath]:
+    """Download it, and list what can be exported."""
+    if (kind := kind_of(source)) == "speech":
+        raise SetupError("A voice has no graph to export: it comes as one, and runs on the CPU.")
+    paths: list[HotPath] = import_module(f"despina_backends.{_PACKAGES[kind]}.prepare").hot_paths(
+        source, context_length
+    )
+    return paths
 
 
 def _kind_for(jobs: list[str]) -> str:

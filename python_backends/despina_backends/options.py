@@ -17,3 +17,11 @@ def read_options(parameters: dict[str, str], kind: type[Options]) -> Options:
         return msgspec.convert(parameters, kind, strict=False)
     except msgspec.ValidationError as error:
         raise SetupError(f"A stage's parameters are wrong: {invalid(error)}") from None
+
+
+def stage_options(source: str, parameters: dict[str, str], stage: str, kind: type[Options]) -> Options:
+    """From the parameters of all of a model's stages. One that is for a single kind is named as `kind.name`."""
+    own = {name: parameters.get(f"{stage}.{name}", parameters.get(name)) for name in kind.__struct_fields__}
+    return read_options(
+        {name: value for name, value in own.items() if value is not None} | {"checkpoint": source}, kind
+    )

@@ -14,3 +14,13 @@ class StageReport(msgspec.Struct):
     unit_in: str
     units_out: int
     unit_out: str
+
+
+class RunsOn(msgspec.Struct, omit_defaults=True):
+    name: str
+    """Of a stage, or of a part of one, as in `hear.encoder`."""
+    runner: str
+    device: str
+    precision: str
+    note: str = ""
+    """Why it does not run on something better."""

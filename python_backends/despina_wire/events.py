@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from despina_wire.embedding_events import Embedded
-from despina_wire.event_base import BaseEvent
+from despina_wire.event_base import BaseEvent, RunsOn
 from despina_wire.event_base import StageReport as StageReport
 from despina_wire.hearing_events import Transcribed
 from despina_wire.image_events import Briefed, Picture, Revised
@@ -109,6 +109,14 @@ class Described(BaseEvent):
     lacks_jobs: list[str] = []
     """Jobs of its ensemble that this checkpoint cannot do."""
     more_jobs: list[str] = []
+    runs_on: list[RunsOn] = []
+    max_sequences: int = 0
+
+    @classmethod
+    def of(cls, context_length: int, main: RunsOn) -> "Described":
+        """For jobs other than text and hearing, ONNX Runtime in fp32 on the CPU goes by the name of `graph`."""
+        is_plain = (main.runner.partition("+")[0], main.device, main.precision) == ("onnxruntime", "cpu", "fp32")
+        return cls(context_length, "graph" if is_plain else main.runner, main.precision, runs_on=[main])
 
 
 class Done(BaseEvent):

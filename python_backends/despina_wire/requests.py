@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from despina_wire.errors import RequestError
-from despina_wire.event_base import StageReport
+from despina_wire.event_base import RunsOn, StageReport
+from despina_wire.events import Described
 from despina_wire.image_events import Brief
 from despina_wire.packing import Blob, Packed
 from despina_wire.sampling import Count, Record, Sampling, TokenId
@@ -155,6 +156,10 @@ class DescribeRequest(Record, kw_only=True, tag_field="job", tag="describe"):
 
     lacks_jobs: list[str] = []
     """What the stages so far cannot do."""
+    runs_on: list[RunsOn] = []
+    """And what they run on."""
+    described: Described | None = None
+    """From a first stage that knows the model."""
 
 
 Request = ChatRequest | CompletionRequest | TokenizeRequest | DetokenizeRequest | DescribeRequest

@@ -17,6 +17,8 @@ class ScriptedRunner:
     adapters = ()
     rows_per_pass = 8
 
+    draws = False
+
     def __init__(self, next_token, num_slots=4, context_length=512):
         self.slots = Slots([(1, 1)], context_length, SlotLimits(num_slots, 1 << 20))
         self.next_token = next_token

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from despina_backends.gpu.options import DEVICE_PATTERN
+
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -38,3 +40,18 @@ def folder(text: str) -> Path:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def device(text: str) -> tuple[str, str]:
+    """What it is for, which is empty for all stages, and the device."""
+    name, _, value = text.rpartition("=")
+    if not re.match(DEVICE_PATTERN, value):
+        raise argparse.ArgumentTypeError(f"'{value}' is not auto, cpu, cuda or cuda:N")
+    return name, value
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"'{text}' is not ENSEMBLE=MODEL")
+    return name, value

@@ -3,33 +3,53 @@
 import argparse
 import os
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from typing import get_args
 
 from msgspec.structs import asdict
 
 from despina_backends.diffusion.options import DiffusionOptions
+from despina_backends.gpu.options import Precision
 from despina_backends.text.options import EngineOptions
-from despina_tools.arguments import Parser, flag, folder, size, whole
+from despina_tools.arguments import Parser, assignment, device, flag, folder, size, whole
 from despina_tools.platform_check import require_supported_platform
 from despina_tools.settings import Settings
 from despina_wire.errors import SetupError
 
+_COMMANDS = {
+    "build": "export a model, and compile it with TensorRT",
+    "bench": "measure a server's latency and throughput",
+    "doctor": "check what Despina needs of this machine",
+}
+"""These read their own flags."""
 _PORT = whole(0, 65535)
 _NUMERIC_PARAMETERS = {
     "threads": (1, "threads for the model (default: one for each core)"),
-    "context_length": (2, "tokens in a prompt and its reply (default: the model's)"),
+    "context_length": (2, "tokens in a prompt and its reply (default: the model's, and at most 8192 on a GPU)"),
     "max_sequences": (1, "choices generated at once"),
     "max_queued": (0, "requests that may wait beyond those, before a 429"),
-    "step_tokens": (1, "tokens in one step; fewer keeps streams smoother beside a long prompt"),
-    "kv_cache_mb": (1, "most memory for running sequences (default: half of the machine's)"),
+    "step_tokens": (
+        1,
+        "tokens in one step; fewer keeps streams smoother beside a long prompt (default: 128; GPU: 1024)",
+    ),
+    "kv_cache_mb": (1, "most memory for running sequences (default: half of the machine's; GPU: what is free)"),
     "draft_tokens": (0, "most tokens guessed ahead in a step; 0 turns it off"),
-    "prefix_cache_mb": (0, "most memory for prefixes kept between requests"),
+    "prefix_cache_mb": (0, "most memory for prefixes kept between requests (default: 192; more on a GPU)"),
     "max_pixels": (1, "most pixels in a picture that is made"),
     "batch_pixels": (1, "most pixels, over all pictures, in one pass of a denoiser"),
     "work_memory_mb": (1, "most memory that an image stage may take for a request (default: what is free)"),
 }
-_PARAMETERS = ("precision", "trust_request_chat_template", "no_safety_checker", *_NUMERIC_PARAMETERS)
+_PARAMETERS = (
+    "precision",
+    "runner",
+    "engines",
+    "trust_request_chat_template",
+    "no_safety_checker",
+    *_NUMERIC_PARAMETERS,
+)
+_REPOSITORY_FLAGS = ("models", "model_repository", "checkpoint", "device", "lora")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -37,7 +57,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"despina {version('despina')}")
     commands = parser.add_subparsers(dest="command", required=True)
     serve = commands.add_parser("serve", help="serve models")
-    commands.add_parser("bench", help="measure a server's latency and throughput")  # It reads its own flags.
+    for name, meaning in _COMMANDS.items():
+        commands.add_parser(name, help=meaning)
     serve.add_argument("models", nargs="*", metavar="MODEL", help="a Hugging Face id or a folder")
     serve.add_argument(
         "--model-repository", type=Path, metavar="DIR", help="instead of the one that comes with Despina"
@@ -61,7 +82,20 @@ def build_parser() -> argparse.ArgumentParser:
     triton.add_argument("--verbose", action="store_true", help="show all of Triton's log")
 
     models = serve.add_argument_group("models")
-    models.add_argument("--precision", choices=["int8", "fp32", "int4"], help="(default: int8 for a graph)")
+    models.add_argument(
+        "--checkpoint",
+        action="append",
+        type=assignment,
+        metavar="ENSEMBLE=MODEL",
+        help="change one of the repository's",
+    )
+    models.add_argument(
+        "--device", action="append", type=device, metavar="[NAME=]DEVICE", help="auto, cpu or cuda:N; for all, or one"
+    )
+    runners = ["auto", "tensorrt", "onnxruntime", "torch"]
+    models.add_argument("--runner", choices=runners, help="the first to try; tensorrt is a demand (default: auto)")
+    models.add_argument("--engines", type=folder, metavar="DIR", help="what `despina build --out` wrote")
+    models.add_argument("--precision", choices=get_args(Precision), help="(default: int8 for a graph; GPU: half)")
     models.add_argument("--trust-request-chat-template", action="store_true", help="let requests bring a template")
     models.add_argument("--lora", action="append", metavar="NAME=PATH", help="a LoRA for the first model of its kind")
     models.add_argument("--no-safety-checker", action="store_true", help="do not run an image model's own")
@@ -82,14 +116,17 @@ def read_settings(arguments: list[str] | None = None) -> Settings:
         _refuse(
             given,
             "frontend_only",
-            ("models", "model_repository", "triton_http_port", "verbose", "lora", "memory_budget", *_PARAMETERS),
+            (*_REPOSITORY_FLAGS, "triton_http_port", "verbose", "memory_budget", *_PARAMETERS),
         )
         if not given.get("triton_port"):
             raise SetupError("--frontend-only needs --triton-port, the gRPC port of the Triton to use.")
     if "triton_only" in given:
         _refuse(given, "triton_only", ("host", "port", "store", "store_days", "allow_media_host", "output_root"))
-    parameters = {name: str(given.pop(name)).lower() for name in _PARAMETERS if name in given}
-    return Settings(parameters=parameters, **given)
+    values = {name: given.pop(name) for name in _PARAMETERS if name in given}
+    parameters = {name: "true" if value is True else str(value) for name, value in values.items()}
+    devices = dict(given.pop("device", ()))
+    parameters |= {"device": devices.pop("")} if "" in devices else {}
+    return Settings(parameters=parameters, devices=devices, checkpoints=dict(given.pop("checkpoint", ())), **given)
 
 
 def _refuse(given: dict[str, object], form: str, names: tuple[str, ...]) -> None:
@@ -112,10 +149,9 @@ def _serve() -> None:
 
 def main() -> None:
     try:
-        if sys.argv[1:2] == ["bench"]:
-            from despina_tools.bench.command import bench
-
-            sys.exit(bench(sys.argv[2:]))
+        if sys.argv[1:] and (name := sys.argv[1]) in _COMMANDS:
+            module = import_module(f"despina_tools.{name}{'.command' if name == 'bench' else ''}")
+            sys.exit(getattr(module, name)(sys.argv[2:]))
         _serve()
     except SetupError as error:
         sys.exit(f"despina: {error}")

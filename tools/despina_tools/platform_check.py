@@ -19,10 +19,21 @@ def triton_wheel() -> Path | None:
 
 
 def require_supported_platform() -> None:
+    require_supported_python()
+    require_triton()
+
+
+def require_supported_python() -> None:
     if platform.system() != "Linux":
         raise SetupError(f"Triton runs only on Linux, and this is {platform.system()}; use docker compose, or WSL 2.")
     if site.USER_SITE and Path(__file__).is_relative_to(site.USER_SITE):
         raise SetupError("Triton's Python ignores packages installed with --user; use a virtual environment.")
+    if triton_wheel() and shared_libpython() is None:
+        name = f"libpython{sys.version_info.major}.{sys.version_info.minor}"
+        raise SetupError(f"Triton needs Python's shared library; install {name}, or a Python built with it.")
+
+
+def require_triton() -> None:
     if triton_wheel() is None:
         if shutil.which("tritonserver") is None:
             raise SetupError("Triton is missing; install nvidia-pytriton, or put tritonserver on the PATH.")
@@ -31,9 +42,6 @@ def require_supported_platform() -> None:
     if library != "glibc" or tuple(map(int, release.split(".")[:2])) < (2, 35):
         found = f"{library} {release}".strip() or "another C library"
         raise SetupError(f"Triton needs glibc 2.35 or later, and this system has {found}; use docker compose.")
-    if shared_libpython() is None:
-        name = f"libpython{sys.version_info.major}.{sys.version_info.minor}"
-        raise SetupError(f"Triton needs Python's shared library; install {name}, or a Python built with it.")
     if int(version("numpy").split(".")[0]) >= 2:
         raise SetupError("This Triton corrupts tensors under NumPy 2; run: pip install 'numpy<2'.")
 

@@ -60,6 +60,17 @@ class Entry:
         self.config.parameters[name].string_value = value
 
     @property
+    def kind(self) -> str:
+        return str(self.config.name).partition("--")[0]
+
+    @property
+    def options(self) -> Any:
+        return _OPTIONS.get(self.kind)
+
+    def knows(self, parameter: str) -> bool:
+        return parameter in getattr(self.options, "__struct_fields__", ())
+
+    @property
     def steps(self) -> list[str]:
         return [step.model_name for step in self.config.ensemble_scheduling.step]
 
@@ -82,8 +93,7 @@ class Repository:
         The first of a kind keeps the plain Triton names, and the others get a suffix.
         """
         names = [served_name(source) for source, _ in models]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise SetupError(f"Two of the models would both be called '{repeated[0]}'.")
+        _require_distinct(names)
         patterns, self.entries = self.entries, {tensors.CONTROL_MODEL: self.entries[tensors.CONTROL_MODEL]}
         for (source, kind), name in zip(models, names, strict=True):
             if kind not in patterns:
@@ -110,11 +120,39 @@ class Repository:
 
     def override(self, parameters: dict[str, str]) -> None:
         """Also checks the result, so that a mistake does not cost a download."""
-        for name, entry in self.entries.items():
-            if kind := _OPTIONS.get(name.partition("--")[0]):
-                for key in parameters.keys() & kind.__struct_fields__:
-                    entry.set(key, parameters[key])
-                read_options({key: entry.get(key) for key in entry.config.parameters}, kind)
+        for entry in self.entries.values():
+            for key in filter(entry.knows, parameters):
+                entry.set(key, parameters[key])
+            if entry.options:
+                read_options({key: entry.get(key) for key in entry.config.parameters}, entry.options)
+
+    def set_checkpoints(self, chosen: dict[str, str]) -> None:
+        """By ensemble."""
+        models = [model.ensemble for model in self.served_models()]
+        for name, source in chosen.items():
+            if name not in models:
+                raise SetupError(f"--checkpoint names '{name}', and the ensembles are {', '.join(models)}.")
+            for stage in (stage for stage in self.stages_of(name) if stage.get("checkpoint")):
+                stage.set("checkpoint", source)
+        _require_distinct([model.id for model in self.served_models()] if chosen else [])
+
+    def set_devices(self, chosen: dict[str, str]) -> None:
+        """By a model's name, or an ensemble's, or a stage's."""
+        ensembles = {model.id: model.ensemble for model in self.served_models()}
+        for name, device in chosen.items():
+            own = name if name in self.entries else ensembles.get(name)
+            stages = [stage for stage in self.stages_of(own) if stage.knows("device")] if own else []
+            if not stages:
+                movable = ", ".join(name for name, entry in self.entries.items() if entry.knows("device"))
+                raise SetupError(
+                    f"--device names '{name}', which is no model or ensemble with these stages: {movable}."
+                )
+            for stage in stages:
+                stage.set("device", device)
+
+    def stages_of(self, name: str) -> list[Entry]:
+        """A stage is its own."""
+        return [self.entries[stage] for stage in self.entries[name].steps or [name]]
 
     def add_adapters(self, listed: list[str]) -> None:
         """Each is NAME=PATH, and belongs to the first language model or, as its files tell, the first image model."""
@@ -171,6 +209,11 @@ class Repository:
         while any(member + suffix in self.entries for member in members):
             suffix += "_" if suffix else "--" + re.sub(r"[^A-Za-z0-9._-]", "_", name.replace("/", "--"))
         return suffix
+
+
+def _require_distinct(names: list[str]) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise SetupError(f"Two of the models would both be called '{repeated[0]}'.")
 
 
 def _copy_files(source: Path, target: Path) -> None:

@@ -122,6 +122,7 @@ class Residency:
         async with self._lock:
             if not await self._make_room(needed):
                 return False
+            self._shelf.share_gpu(model)
             await self._loader.load(model.ensemble, model.id)
             try:
                 description = await self._loader.describe(model.ensemble)
@@ -131,6 +132,9 @@ class Residency:
             model.state, model.failure, model.description = "loaded", "", description
             jobs = dict.fromkeys([*model.jobs, *description.more_jobs])
             model.jobs = [job for job in jobs if job not in description.lacks_jobs]
+            for part in description.runs_on:
+                place = f"{part.name} runs on {part.runner} ({part.device}, {part.precision})"
+                print(f"{model.id}: {place}{f': {part.note}' if part.note else ''}.", flush=True)
             return True
 
     async def _make_room(self, needed: int, spare: int = 0) -> bool:

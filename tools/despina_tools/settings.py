@@ -10,6 +10,10 @@ class Settings:
     model_repository: Path | None = None
     parameters: dict[str, str] = field(default_factory=dict)
     """Laid over the `parameters` of every stage that knows them."""
+    checkpoints: dict[str, str] = field(default_factory=dict)
+    """By ensemble."""
+    devices: dict[str, str] = field(default_factory=dict)
+    """By model, ensemble or stage."""
     lora: list[str] = field(default_factory=list)
     """Each is NAME=PATH, for the first model of its kind."""
     memory_budget: int | None = None

@@ -62,9 +62,11 @@ class Supervisor:
 
     async def _adapt_repository(self) -> None:
         settings = self._settings
+        self._repository.set_checkpoints(settings.checkpoints)
         if settings.models:
             self._repository.serve_only([(source, await find_kind(source)) for source in settings.models])
         self._repository.override(settings.parameters)
+        self._repository.set_devices(settings.devices)
         if settings.lora:
             self._repository.add_adapters(settings.lora)
 

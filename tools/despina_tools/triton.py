@@ -4,7 +4,9 @@ import asyncio
 import os
 import re
 import shutil
+import subprocess
 import sys
+import tempfile
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator
@@ -16,6 +18,7 @@ import psutil
 from despina_tools.children import child
 from despina_tools.platform_check import shared_libpython, triton_wheel
 from despina_tools.settings import Settings
+from despina_wire.errors import SetupError
 
 _LOG_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ \S+\] ")
 _HARMLESS = re.compile(r"E.* ensemble_scheduler\.cc:.*unable to create stream for ")
@@ -91,6 +94,18 @@ async def run_triton(repository: Path, workspace: Path, settings: Settings) -> A
             yield Triton(process, settings.verbose)
     finally:
         _remove_regions(region_prefix)
+
+
+def triton_version() -> str:
+    """It has no flag for this, but logs it before it finds that it has no repository."""
+    with tempfile.TemporaryDirectory(prefix="despina-") as folder:
+        program, environment = _program(Path(folder))
+        command = [*program, f"--model-repository={folder}/none"]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
+    if found := re.search(r"server_version\W+([\d.]+)", log := result.stdout + result.stderr):
+        return f"{found[1]} at {program[0]}"
+    cause = log.strip().rpartition("\n")[2][:200] or f"status {result.returncode}"
+    raise SetupError(f"{program[0]} does not start ({cause}); install Triton again.")
 
 
 def _remove_regions(prefix: str) -> None:

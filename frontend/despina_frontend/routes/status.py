@@ -1,5 +1,6 @@
 """What is served, and whether it is well."""
 
+import msgspec
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse
 
@@ -43,6 +44,9 @@ def _card(model: ServedModel) -> Body:
         card["failure"] = model.failure
     if loaded := model.description:
         card |= {"runner": loaded.runner, "precision": loaded.precision}
+        card["runs_on"] = msgspec.to_builtins(loaded.runs_on)
+        if loaded.max_sequences:
+            card["max_sequences"] = loaded.max_sequences
         if loaded.context_length:
             card |= {"context_length": loaded.context_length, "max_model_len": loaded.context_length}
     return card

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from despina_backends.diffusion.families.base import Family
 from despina_backends.diffusion.strands import Pass
+from despina_backends.diffusion.tensors import raw_bytes
 
 
 def batch_key(waiting: Pass, family: Family) -> Hashable:
     """Equal for passes that can run together."""
     return waiting.forward, tuple(
-        (name, (value.shape, value.numpy().tobytes()) if name in family.shared_inputs else _form(value))
+        (name, (value.shape, raw_bytes(value)) if name in family.shared_inputs else _form(value))
         for name, value in waiting.inputs.items()
         if name not in family.ragged_inputs
     )

@@ -15,11 +15,14 @@ from despina_backends.cache import Cache, content_key
 from despina_backends.diffusion import tape
 from despina_backends.diffusion.errors import refusal
 from despina_backends.diffusion.inputs import Inputs, open_inputs
-from despina_backends.diffusion.model import DENOISERS, Model
+from despina_backends.diffusion.model import Model
 from despina_backends.diffusion.options import DiffusionOptions
 from despina_backends.diffusion.planning import Planner
 from despina_backends.diffusion.prompts import Prompts
+from despina_backends.diffusion.roles import DENOISERS
+from despina_backends.diffusion.site import Site
 from despina_backends.diffusion.tasks import Accounts, DenoiseTask, Plan, Recorded
+from despina_backends.diffusion.tensors import raw_bytes
 from despina_wire.errors import RequestError
 from despina_wire.events import Described, StageReport, Usage
 from despina_wire.image_requests import ImageRequest
@@ -52,11 +55,12 @@ class Encoder:
                 denoiser.forward = _stop
 
     def describe(self) -> Described:
+        """The denoiser's stage adds the runner and the precision."""
         model = self._model
         mode = next(iter(model.classes))
         limit = self._prompts.limit(self._planner.setting(mode, "max_sequence_length", {}))
         lacks, more = (["image"], ["video"]) if model.family.is_video else ([], [])
-        return Described(limit, model.runner, "fp32", list(model.adapters.paths), lacks, more)
+        return Described(limit, "", "", list(model.adapters.paths), lacks, more, list(model.site.runs_on))
 
     def check(self, request: ImageRequest) -> tuple[Plan, Inputs]:
         """All that can be refused with no network run."""
@@ -74,7 +78,7 @@ class Encoder:
     def encode(self, request: ImageRequest, check: Check) -> DenoiseTask:
         started, family = time.perf_counter(), self._model.family
         plan, inputs = self.check(request)
-        recorder = _Recorder(self._text, self._cache, plan, request.cache_salt, check)
+        recorder = _Recorder(self._model.site, self._text, self._cache, plan, request.cache_salt, check)
         if not family.is_whole:
             self._rehearse(plan, inputs, recorder)
         texts = [str(plan.arguments[name]) for name in _TEXTS if name in plan.arguments]
@@ -118,8 +122,10 @@ class _TextEncoders:
 
 
 class _Recorder:
-    def __init__(self, text: _TextEncoders, cache: Cache[Recorded], plan: Plan, salt: str, check: Check) -> None:
-        self._text, self._cache = text, cache
+    def __init__(
+        self, site: Site, text: _TextEncoders, cache: Cache[Recorded], plan: Plan, salt: str, check: Check
+    ) -> None:
+        self._site, self._text, self._cache = site, text, cache
         self._plan, self._salt, self._check = plan, salt, check
         self._hits: list[bool] = []
         self.tape: list[Recorded] = []
@@ -141,7 +147,7 @@ class _Recorder:
             recorded = tape.record(name, result)
             self._cache.put(key, recorded, 1024 + sum(len(blob.data) for blob in recorded.values if blob))
         self.tape.append(recorded)
-        return tape.play(recorded)
+        return tape.play(recorded, self._site.device, self._site.dtype)
 
 
 def _plain(value: object) -> object:
@@ -151,5 +157,5 @@ def _plain(value: object) -> object:
     if isinstance(value, Image.Image):
         return value.mode, value.size, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, Tensor):
-        return value.shape, hashlib.sha256(value.contiguous().numpy().data).digest()
+        return value.shape, hashlib.sha256(raw_bytes(value)).digest()
     return value

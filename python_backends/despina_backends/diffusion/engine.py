@@ -10,10 +10,12 @@ import torch
 
 from despina_backends.diffusion.batching import batch_key, run_together
 from despina_backends.diffusion.job import Job, Send
-from despina_backends.diffusion.model import DENOISERS, Model
+from despina_backends.diffusion.model import Model
 from despina_backends.diffusion.options import DiffusionOptions
+from despina_backends.diffusion.roles import DENOISERS
 from despina_backends.diffusion.strands import Strand, pause_at
 from despina_backends.diffusion.tasks import DenoiseTask
+from despina_backends.gpu.accelerated import release_memory
 from despina_backends.text.loop import EngineLoop
 from despina_wire.errors import logged_failure
 from despina_wire.events import Done
@@ -31,6 +33,7 @@ class DenoiseEngine(EngineLoop[Job]):
 
     def __init__(self, options: DiffusionOptions) -> None:
         self._model = Model(options, "denoise")
+        self.runs_on = self._model.site.runs_on
         self._running: list[Job] = []
         self._clock = 0.0
         """The work that a job would have had by now, at an equal rate, in pixels times steps."""
@@ -69,6 +72,8 @@ class DenoiseEngine(EngineLoop[Job]):
             self._running.remove(job)
         for strand in job.strands:
             strand.abandon()
+        if not self._running:
+            release_memory()
 
     def _batch(self, turns: list[Turn]) -> list[Turn]:
         def key(turn: Turn) -> object:

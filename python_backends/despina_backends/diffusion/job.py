@@ -61,7 +61,7 @@ class Job:
         if model.family.is_whole:
             self._drafts.append(Draft(index, self._draw_whole(call.run, index)))
             return
-        tape.intercept(call.pipeline, tape.player(task.tape))
+        tape.intercept(call.pipeline, tape.player(task.tape, model.site.device, model.site.dtype))
         if self.plan.num_previews:
             self._watch(call.pipeline, index)
         self._drafts.append(Draft(index, pack_tensor(model.family.denoise(call.run))))

@@ -25,7 +25,9 @@ def is_out_of_memory(error: Exception) -> bool:
 class MemoryGuard:
     """While threads work under it, the process cannot grow by more than is free, or than `most_mb` for each."""
 
-    def __init__(self, most_mb: int | None) -> None:
+    def __init__(self, most_mb: int | None, limits_host: bool = True) -> None:
+        """On a GPU a large allocation raises by itself, and a limit would refuse the driver's own mappings."""
+        self._limits_host = limits_host
         self._most_bytes = (most_mb or 1 << 30) << 20
         self._unguarded = resource.getrlimit(resource.RLIMIT_DATA)
         self._lock = threading.Lock()
@@ -52,6 +54,9 @@ class MemoryGuard:
     def _enter(self) -> None:
         soft, hard = self._unguarded
         with self._lock:
+            if not self._limits_host:
+                self._num_working += 1
+                return
             if not self._num_working:
                 self._idle_bytes = _data_bytes()
             if not hasattr(self._thread, "has_team"):

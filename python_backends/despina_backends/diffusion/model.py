@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import diffusers
 import torch
@@ -13,23 +13,15 @@ from despina_backends.diffusion.adapters import Adapters
 from despina_backends.diffusion.errors import one_line
 from despina_backends.diffusion.families.base import Family
 from despina_backends.diffusion.families.registry import family_of, pipeline_class
-from despina_backends.diffusion.graphs.cache import find_graph, graph_parts
 from despina_backends.diffusion.graphs.parts import PARTS
 from despina_backends.diffusion.layout import CHECKER, Layout, find_layout
 from despina_backends.diffusion.memory import MemoryGuard
 from despina_backends.diffusion.networks import hollow_network, hollow_out, load_network
 from despina_backends.diffusion.options import DiffusionOptions
+from despina_backends.diffusion.roles import DENOISERS, Role, role_of
+from despina_backends.diffusion.site import Site
 from despina_backends.diffusion.tasks import Mode, Plan
-from despina_backends.machine import usable_cores
 from despina_wire.errors import SetupError
-
-Role = Literal["encode", "denoise", "decode"]
-
-DENOISERS = ("unet", "transformer", "transformer_2")
-
-
-def _role_of(part: str) -> Role:
-    return "denoise" if part in DENOISERS else "decode" if part in (CHECKER, "vae.decoder") else "encode"
 
 
 class Model:
@@ -37,14 +29,10 @@ class Model:
         self.options = options
         self.layout = layout = find_layout(options)
         self.adapters = Adapters(options.lora)
-        self.guard = MemoryGuard(options.work_memory_mb)
+        self.site = Site(layout, options, role)
+        self.guard = MemoryGuard(options.work_memory_mb, limits_host=self.site.device == "cpu")
         self.is_checked = CHECKER in layout.components
         self._role = role
-        self._threads = options.threads or usable_cores()
-        torch.set_num_threads(self._threads)
-        graphs = {part: find_graph(layout, part) for part in graph_parts(layout, options)}
-        self.runner = "graph" if graphs.get("unet") else "torch"
-        self._graphs = {part: graph for part, graph in graphs.items() if graph and _role_of(part) == role}
         kind = family_of(layout)
         self.family = kind(None if kind.is_whole and role != "denoise" else self._load(kind))
         self.classes: dict[Mode, Any] = {
@@ -69,6 +57,10 @@ class Model:
         """A copy, since a VAE keeps its tiling and a video's last frames in itself."""
         vae = copy.copy(self.family.pipeline.vae)
         vae.use_tiling = plan.is_tiled
+        if self.site.dtype != torch.float32 and not self.family.is_whole:  # It stays in float32, whatever is asked.
+            encode = vae.encode
+            vae.encode = lambda planes, *others, **named: encode(planes.float(), *others, **named)
+            vae.to = lambda *_, **__: vae
         return vae
 
     def _load(self, family: type[Family]) -> Any:
@@ -88,22 +80,28 @@ class Model:
 
     def _network(self, name: str, is_whole: bool) -> Any:
         parts = [f"{name}.encoder", f"{name}.decoder"] if name == "vae" else [name]
-        own = [part for part in parts if is_whole or _role_of(part) == self._role]
+        own = [part for part in parts if is_whole or role_of(part) == self._role]
         if name == CHECKER and not own:
             return None
         # A graph has its own copy of the weights, and no place for an adapter's.
         may_adapt = bool(self.adapters.paths) and name != "vae"
-        in_torch = [part for part in own if may_adapt or part not in self._graphs]
+        in_torch = [part for part in own if may_adapt or part not in self.site.graphs]
         is_hollow = not own or (name in DENOISERS and not in_torch)
-        network = (hollow_network if is_hollow else load_network)(self.layout, name)
+        device, dtype = self.site.device, self.site.dtype_of(name, is_whole)
+        network = (hollow_network if is_hollow else load_network)(self.layout, name, dtype)
+        if is_hollow:
+            hollow_out(network, device)
         for part in parts:
             module = network.get_submodule(part.partition(".")[2]) if parts[1:] and not is_whole else network
-            if graph := self._graphs.get(part):
-                run = PARTS[part](module, graph, self._threads)
+            if graph := self.site.graphs.get(part):
+                run = PARTS[part](module, graph, dtype)
                 module.forward = self._unless_adapted(run, module.forward) if may_adapt else run
             if part not in in_torch:
-                hollow_out(module)
-        return network
+                hollow_out(module, device)
+        try:
+            return network.to(device)
+        except torch.OutOfMemoryError:
+            raise SetupError(f"The {name} of {self.layout.folder} does not fit in what is free of {device}.") from None
 
     def _unless_adapted(self, graph: Callable[..., Any], in_torch: Callable[..., Any]) -> Callable[..., Any]:
         def forward(*arguments: Any, **named: Any) -> Any:

@@ -34,8 +34,8 @@ def component_class(layout: Layout, name: str) -> Any:
         raise SetupError(f"Cannot serve {layout.folder}: its {name} is a {kind}, which {library} lacks.") from None
 
 
-def load_network(layout: Layout, name: str) -> Any:
-    settings = {"dtype": torch.float32, "variant": layout.variant(name), "use_safetensors": True}
+def load_network(layout: Layout, name: str, dtype: torch.dtype = torch.float32) -> Any:
+    settings = {"dtype": dtype, "variant": layout.variant(name), "use_safetensors": True}
     try:
         network, report = component_class(layout, name).from_pretrained(
             layout.folder / name, output_loading_info=True, **settings
@@ -47,22 +47,26 @@ def load_network(layout: Layout, name: str) -> Any:
     return network
 
 
-def hollow_network(layout: Layout, name: str) -> Any:
+def hollow_network(layout: Layout, name: str, dtype: torch.dtype) -> Any:
+    """It is yet to be hollowed out."""
     kind, folder = component_class(layout, name), layout.folder / name
     with torch.device("meta"):
         if issubclass(kind, diffusers.ModelMixin):
             network = kind.from_config(kind.load_config(folder))
         else:
             network = kind(kind.config_class.from_pretrained(folder))
-    return hollow_out(network.eval())
+    for parameter in network.parameters():  # Some buffers are not on the meta device, and must keep their type.
+        parameter.data = parameter.data.to(dtype)
+    return network.eval()
 
 
-def hollow_out(network: Any) -> Any:
+def hollow_out(network: Any, device: str) -> Any:
     """Its weights are not numbers, so that no picture can come of them. Norms that were loaded stay."""
     for module in network.modules():
         for name, tensor in list(itertools.chain(module.named_parameters("", False), module.named_buffers("", False))):
             if tensor.ndim < 2 and not tensor.is_meta:
                 continue
-            empty = torch.full((), torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype).expand_as(tensor)
+            value = torch.nan if tensor.is_floating_point() else 0
+            empty = torch.full((), value, dtype=tensor.dtype, device=device).expand(tensor.shape)
             setattr(module, name, torch.nn.Parameter(empty, False) if isinstance(tensor, torch.nn.Parameter) else empty)
     return network

@@ -1,19 +1,16 @@
 """The `parameters` of the image stages' config.pbtxt."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
+from despina_backends.gpu.options import DeviceOptions
 from despina_backends.options import Positive
-from despina_wire.sampling import Record
 
 
-class DiffusionOptions(Record, kw_only=True):
+class DiffusionOptions(DeviceOptions, kw_only=True):
     """The three stages share them, since each builds the same pipeline around its own networks."""
 
-    checkpoint: str
-    runner: Literal["graph", "torch"] = "graph"
-    """For the networks that have a graph."""
     threads: Positive | None = None
     lora: str = ""
     """Adapters, one NAME=PATH on each line."""

@@ -1,39 +1,47 @@
 """Download a diffusers checkpoint, and build the graphs that it has."""
 
-import math
-
-from safetensors import SafetensorError, safe_open
-
-from despina_backends.diffusion.graphs.cache import find_graph, graph_parts
+from despina_backends.diffusion.graphs.cache import exported_parts, find_graph, graph_parts, part_path
 from despina_backends.diffusion.layout import Layout, find_index, find_layout
 from despina_backends.diffusion.options import DiffusionOptions
-from despina_backends.options import read_options
-from despina_backends.prepared import Prepared
+from despina_backends.diffusion.roles import ROLES, role_of
+from despina_backends.gpu.exports import HotPath
+from despina_backends.gpu.placement import place
+from despina_backends.gpu.preparing import prepare_path
+from despina_backends.options import stage_options
+from despina_backends.prepared import TORCH_BYTES, Prepared, count_weights
 from despina_wire.errors import SetupError
 
-_LIBRARY_BYTES = 3 * (350 << 20)
-"""Each of the three stages imports torch and diffusers."""
+
+def hot_paths(source: str, _context_length: int | None) -> list[HotPath]:
+    options = DiffusionOptions(checkpoint=source)
+    if not graph_parts(index := find_index(options)):
+        raise SetupError(f"A {index.class_name} has no graph to export; only Stable Diffusion's networks have.")
+    layout = _find(options)
+    return [part_path(layout, part) for part in graph_parts(layout)]
 
 
 def prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    options = read_options(parameters | {"checkpoint": source}, DiffusionOptions)
+    stages = {role: stage_options(source, parameters, role, DiffusionOptions) for role in ROLES}
+    layout = _find(stages["decode"])
+    prepared = Prepared(str(layout.folder), 0)
+    for role, options in stages.items():
+        placement, own = place(options, quantizes=False), [name for name in layout.networks if role_of(name) == role]
+        count = count_weights(path for network in own for path in layout.weight_files(network))
+        if placement.is_accelerated:
+            for part in exported_parts(layout, options, placement, role):
+                prepare_path(part_path(layout, part), placement)
+            prepared.add_to_device(count, placement)
+            continue
+        prepared.weight_bytes += 4 * count + TORCH_BYTES
+        for part in graph_parts(layout) if placement.runner != "torch" else ():
+            if role_of(part) == role:
+                find_graph(layout, part)
+    return prepared
+
+
+def _find(options: DiffusionOptions) -> Layout:
     if (index := find_index(options)).missing():
         from despina_backends.diffusion.families.registry import family_of
 
         family_of(index)  # Before gigabytes are downloaded.
-    layout = find_layout(options)
-    num_weights = _count_weights(layout)
-    for part in graph_parts(layout, options):
-        find_graph(layout, part)
-    return Prepared(str(layout.folder), 4 * num_weights + _LIBRARY_BYTES)
-
-
-def _count_weights(layout: Layout) -> int:
-    count = 0
-    for path in (path for network in layout.networks for path in layout.weight_files(network)):
-        try:
-            with safe_open(path, "numpy") as file:
-                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-        except SafetensorError as error:
-            raise SetupError(f"Cannot read {path}: {error}.") from None
-    return count
+    return find_layout(options)

@@ -6,6 +6,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from torch import Tensor
 
@@ -38,10 +39,11 @@ def record(encoder: str, result: Any) -> Recorded:
     return Recorded(encoder, [None if value is None else pack_tensor(value) for value in result])
 
 
-def play(recorded: Recorded) -> Any:
+def play(recorded: Recorded, device: str, dtype: torch.dtype) -> Any:
     if recorded.text is not None:
         return recorded.text
     values: list[Any] = [None if blob is None else unpack_tensor(blob) for blob in recorded.values]
+    values = [each if each is None else each.to(device, dtype if each.is_floating_point() else None) for each in values]
     if recorded.encoder != VAE:
         return tuple(values) if recorded.is_tuple else values[0]
     if recorded.is_tuple:  # A VAE with no distribution, such as TAESD.
@@ -49,6 +51,6 @@ def play(recorded: Recorded) -> Any:
     return SimpleNamespace(latent_dist=DiagonalGaussianDistribution(values[0]))
 
 
-def player(tape: list[Recorded]) -> Handler:
+def player(tape: list[Recorded], device: str, dtype: torch.dtype) -> Handler:
     left = deque(tape)
-    return lambda *_, **__: play(left.popleft())
+    return lambda *_, **__: play(left.popleft(), device, dtype)

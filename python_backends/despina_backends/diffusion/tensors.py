@@ -9,7 +9,7 @@ from despina_wire.packing import Blob
 
 
 def pack_tensor(tensor: torch.Tensor) -> Blob:
-    return Blob(safetensors.torch.save({"tensor": tensor.contiguous()}))
+    return Blob(safetensors.torch.save({"tensor": tensor.cpu().contiguous()}))
 
 
 def unpack_tensor(blob: Blob) -> torch.Tensor:
@@ -22,3 +22,8 @@ def pack_picture(picture: Image.Image) -> Blob:
 
 def unpack_picture(blob: Blob) -> Image.Image:
     return Image.fromarray(unpack_tensor(blob).numpy())
+
+
+def raw_bytes(tensor: torch.Tensor) -> bytes:
+    """Of any type, from any device."""
+    return tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()

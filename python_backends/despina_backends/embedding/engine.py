@@ -13,6 +13,7 @@ from despina_backends.embedding.runner import Tokens, Vectors
 from despina_backends.text.loop import Emit, EngineLoop
 from despina_wire.embedding_events import Embedded
 from despina_wire.errors import RequestError, logged_failure
+from despina_wire.event_base import RunsOn
 from despina_wire.events import Accepted, Done, Event, StageReport, Usage
 
 _AT_ONCE = 32
@@ -45,7 +46,14 @@ class _Job:
 class EmbedEngine(EngineLoop[_Job]):
     """Requests take turns to lead a batch, so a query never waits for the whole of a bulk request."""
 
-    def __init__(self, run: Callable[[list[Tokens]], Vectors], shape: EmbedderShape, options: EmbedOptions) -> None:
+    def __init__(
+        self,
+        run: Callable[[list[Tokens]], Vectors],
+        shape: EmbedderShape,
+        options: EmbedOptions,
+        runs_on: RunsOn | None = None,
+    ) -> None:
+        self.runs_on = runs_on or RunsOn("embed", "onnxruntime", "cpu", "fp32")
         self._run = run
         self._shape = shape
         self._budget = options.batch_tokens

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from despina_backends.embedding.recipe import Recipe
+from despina_backends.gpu.exports import HotPath, fingerprint
 from despina_backends.graphs.builder import build_in_child
 from despina_backends.graphs.store import cached, reading
 
@@ -43,6 +44,11 @@ class EmbedderGraph:
             self.shape = msgspec.json.decode((self.folder / SHAPE_FILE).read_bytes(), type=EmbedderShape)
 
 
+def embedder_path(recipe: Recipe) -> HotPath:
+    weights = fingerprint([recipe.checkpoint.read("config.json"), _digest(recipe)], recipe.checkpoint.weight_files())
+    return HotPath("embedder", weights, "despina_backends.embedding.export:export_embedder", (recipe,))
+
+
 def _digest(recipe: Recipe) -> str:
     """Of all that a build reads besides the encoder's weights."""
     folder = recipe.checkpoint.folder
@@ -55,4 +61,4 @@ def _digest(recipe: Recipe) -> str:
 
 
 def _build(recipe: Recipe, folder: Path) -> None:
-    build_in_child("despina_backends.embedding.build", recipe.checkpoint, "fp32", False, folder)
+    build_in_child(f"a graph from {recipe.checkpoint.folder}", "despina_backends.embedding.build:build", recipe, folder)

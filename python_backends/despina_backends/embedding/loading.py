@@ -2,19 +2,25 @@
 
 from despina_backends.checkpoint import Checkpoint
 from despina_backends.embedding.engine import EmbedEngine
-from despina_backends.embedding.graph import EmbedderGraph
+from despina_backends.embedding.graph import EmbedderGraph, embedder_path
 from despina_backends.embedding.options import EmbedOptions
 from despina_backends.embedding.reader import Reader
 from despina_backends.embedding.recipe import find_recipe
-from despina_backends.embedding.runner import GraphRunner
+from despina_backends.embedding.runner import AcceleratedRunner, GraphRunner
+from despina_backends.gpu.opening import try_accelerating
+from despina_backends.gpu.placement import place
 from despina_backends.machine import usable_cores
 from despina_backends.text.vocabulary import load_tokenizer
 
 
 def load_embedder(options: EmbedOptions) -> tuple[Reader, EmbedEngine]:
-    recipe = find_recipe(options.checkpoint)
-    graph = EmbedderGraph(recipe)
+    recipe, placement = find_recipe(options.checkpoint), place(options, quantizes=False)
+    graph, threads = EmbedderGraph(recipe), options.threads or usable_cores()
     shape, tokenizer = graph.shape, load_tokenizer(Checkpoint(graph.folder))
     reader = Reader(tokenizer, recipe.prompt, shape.vocab_size, min(shape.context_length, options.context_length))
-    runner = GraphRunner(graph.path, shape.pad_id, options.threads or usable_cores())
-    return reader, EmbedEngine(runner.run, shape, options)
+    if accelerated := try_accelerating(lambda: embedder_path(recipe), placement, threads):
+        run, runs_on = AcceleratedRunner(accelerated.run_arrays, shape.pad_id).run, accelerated.report("embed")
+    else:
+        run = GraphRunner(graph.path, shape.pad_id, threads).run
+        runs_on = placement.report("embed", "onnxruntime", "fp32", "cpu")
+    return reader, EmbedEngine(run, shape, options, runs_on)

@@ -63,7 +63,7 @@ class Network(nn.Module):
         self._kept = recipe.kept_dimensions
 
     def forward(self, token_ids: Tensor, mask: Tensor) -> Tensor:
-        states = self.encoder(input_ids=token_ids, attention_mask=mask)[0]
+        states = self.encoder(input_ids=token_ids, attention_mask=mask)[0].float()
         weights = mask[..., None].to(states.dtype)
         vectors: Tensor = self._layers(torch.cat([pool(states, weights) for pool in self._poolers], 1))
         return vectors[:, : self._kept]

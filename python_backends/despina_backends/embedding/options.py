@@ -4,16 +4,15 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from despina_backends.gpu.options import DeviceOptions
 from despina_backends.options import Positive
 from despina_backends.text.options import ContextLength
-from despina_wire.sampling import Record
 
 DEFAULT_CONTEXT_LENGTH = 4096
 """Attention's scores take a gigabyte at this length, and four times that at twice the length."""
 
 
-class EmbedOptions(Record, kw_only=True):
-    checkpoint: str
+class EmbedOptions(DeviceOptions, kw_only=True):
     threads: Positive | None = None
     context_length: ContextLength = DEFAULT_CONTEXT_LENGTH
     """The model's own limit holds if that is lower."""

@@ -1,11 +1,24 @@
 """Download an embedding model, and build its graph."""
 
-from despina_backends.embedding.graph import EmbedderGraph
+from despina_backends.embedding.graph import EmbedderGraph, embedder_path
+from despina_backends.embedding.options import EmbedOptions
 from despina_backends.embedding.recipe import find_recipe
-from despina_backends.prepared import Prepared
+from despina_backends.gpu.exports import HotPath
+from despina_backends.gpu.placement import place
+from despina_backends.gpu.preparing import prepare_path
+from despina_backends.options import stage_options
+from despina_backends.prepared import Prepared, count_weights, size_of
+
+
+def hot_paths(source: str, _context_length: int | None) -> list[HotPath]:
+    return [embedder_path(find_recipe(source))]
 
 
 def prepare(source: str, parameters: dict[str, str]) -> Prepared:
     recipe = find_recipe(source)
-    files = EmbedderGraph(recipe).folder.iterdir()
-    return Prepared(str(recipe.checkpoint.folder), sum(path.stat().st_size for path in files))
+    placement = place(stage_options(source, parameters, "embed", EmbedOptions), quantizes=False)
+    prepared = Prepared(str(recipe.checkpoint.folder), size_of(EmbedderGraph(recipe).folder.iterdir()))
+    if placement.can_run_exports():
+        prepare_path(embedder_path(recipe), placement)
+        prepared.add_to_device(count_weights(recipe.checkpoint.weight_files()), placement)
+    return prepared

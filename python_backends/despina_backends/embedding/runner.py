@@ -1,6 +1,8 @@
 """Run a batch of texts through the graph."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +13,10 @@ Tokens = NDArray[np.int32]
 Vectors = NDArray[np.float32]
 
 INPUTS = ["token_ids", "mask"]
+
+SHARED_SIDE = 256
+"""An engine takes this many texts of this many tokens, or one longer text."""
+LONGEST_COMPILED = 4096
 
 
 def padded(texts: list[Tokens], pad_id: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -30,3 +36,16 @@ class GraphRunner:
     def run(self, texts: list[Tokens]) -> Vectors:
         vectors: Vectors = self._session.run(None, dict(zip(INPUTS, padded(texts, self._pad_id), strict=True)))[0]
         return vectors
+
+
+class AcceleratedRunner:
+    def __init__(self, run: Callable[[dict[str, NDArray[Any]]], dict[str, Vectors]], pad_id: int) -> None:
+        self._run = run
+        self._pad_id = pad_id
+
+    def run(self, texts: list[Tokens]) -> Vectors:
+        count = SHARED_SIDE if max(map(len, texts)) <= SHARED_SIDE else 1
+        batches = (padded(texts[first : first + count], self._pad_id) for first in range(0, len(texts), count))
+        return np.concatenate(
+            [part for each in batches for part in self._run(dict(zip(INPUTS, each, strict=True))).values()]
+        )

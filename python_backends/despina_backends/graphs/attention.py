@@ -1,4 +1,4 @@
-"""The forms that attention takes in a graph. Both update `past.N` in place: keys at even N, and values at odd.
+"""The forms that attention takes in a graph. All update `past.N` in place: keys at even N, and values at odd.
 
     past.N        [slots, kv_heads, capacity, head_size]
 
@@ -14,9 +14,12 @@ ONNX Runtime's sees one padded row for each slot, and needs `present.N` bound to
     new_lengths   [slots]         how many places of a row are real; 0 leaves its slot alone
     last_indices  [slots]         the index in its slot of each row's last real token
     total_length  []              the longest slot's length after this pass
+
+`standard_attention.py` has the form for TensorRT.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -35,6 +38,8 @@ class AttentionLayer:
     softcap: float
     """0 is none, in both."""
     rotary_tables: list[str]
+    is_rotated: bool
+    """The queries and keys have been rotated already, and the tables leave them alone."""
 
     @property
     def cache_ids(self) -> tuple[int, int]:
@@ -46,6 +51,11 @@ class AttentionLayer:
 
     def pasts(self, graph: GraphWriter) -> list[str]:
         return [graph.input(f"past.{index}", np.float32, self.cache_shape) for index in self.cache_ids]
+
+
+class AttentionForm(Protocol):
+    def emit(self, packed: str, layer: AttentionLayer) -> str:
+        """From each token's queries, keys and values, side by side."""
 
 
 class PackedAttention:

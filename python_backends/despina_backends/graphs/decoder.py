@@ -15,7 +15,7 @@ from despina_backends.graphs.kernels import find_kernels
 from despina_backends.graphs.store import cached, reading
 from despina_wire.errors import SetupError
 
-FORMAT = 4
+FORMAT = 5
 """Raise this with any change to what a build writes."""
 
 GRAPH_FILE = "decoder.onnx"
@@ -44,7 +44,23 @@ class DecoderShape(msgspec.Struct, frozen=True, omit_defaults=True):
     """How many of the first layers are each followed by one more embedding of a picture's tokens."""
 
 
-class DecoderGraph:
+class DecoderTables:
+    """What stands beside a graph in its folder."""
+
+    def __init__(self, folder: Path) -> None:
+        with reading(folder):
+            self.shape = msgspec.json.decode((folder / SHAPE_FILE).read_bytes(), type=DecoderShape)
+            # In the checkpoint's own type. Only rows that are used become resident.
+            self._table = np.asarray(np.load(folder / EMBEDDINGS_FILE, mmap_mode="r"))
+        self.embedding_width: int = self._table.shape[1] * (1 + self.shape.num_deep_inputs)
+
+    def embed(self, token_ids: list[int]) -> NDArray[np.float32]:
+        rows = widened(self._table[token_ids]) * np.float32(self.shape.embedding_scale)
+        missing = self.embedding_width - rows.shape[1]
+        return np.pad(rows, [(0, 0), (0, missing)]) if missing else rows
+
+
+class DecoderGraph(DecoderTables):
     """Opens the cached graph of a checkpoint, building it first if need be."""
 
     def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
@@ -60,16 +76,7 @@ class DecoderGraph:
         folder = cached(key, lambda target: _build(checkpoint, precision, with_kernels, target))
         self.precision = precision
         self.path, self.adapted_path = folder / GRAPH_FILE, folder / ADAPTED_GRAPH_FILE
-        with reading(folder):
-            self.shape = msgspec.json.decode((folder / SHAPE_FILE).read_bytes(), type=DecoderShape)
-            # In the checkpoint's own type. Only rows that are used become resident.
-            self._table = np.asarray(np.load(folder / EMBEDDINGS_FILE, mmap_mode="r"))
-        self.embedding_width: int = self._table.shape[1] * (1 + self.shape.num_deep_inputs)
-
-    def embed(self, token_ids: list[int]) -> NDArray[np.float32]:
-        rows = widened(self._table[token_ids]) * np.float32(self.shape.embedding_scale)
-        missing = self.embedding_width - rows.shape[1]
-        return np.pad(rows, [(0, 0), (0, missing)]) if missing else rows
+        super().__init__(folder)
 
 
 def widened(array: NDArray[Any]) -> NDArray[np.float32]:
@@ -91,4 +98,5 @@ def find_graph(checkpoint: Checkpoint, precision: str | None) -> DecoderGraph | 
 
 
 def _build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Path) -> None:
-    build_in_child("despina_backends.graphs.decoder_build", checkpoint, precision, with_kernels, folder)
+    function = "despina_backends.graphs.decoder_build:build"
+    build_in_child(f"a graph from {checkpoint.folder}", function, checkpoint, precision, with_kernels, folder)

@@ -1,5 +1,6 @@
 """Build a decoder's graph folder. It runs as a process of its own, so that torch's memory ends with it."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -9,27 +10,37 @@ import torch
 from tqdm import tqdm
 
 from despina_backends.checkpoint import Checkpoint
-from despina_backends.graphs.builder import run_as_child
+from despina_backends.graphs.attention import PackedAttention, PaddedAttention
 from despina_backends.graphs.decoder import ADAPTED_GRAPH_FILE, EMBEDDINGS_FILE, GRAPH_FILE, SHAPE_FILE, DecoderShape
 from despina_backends.graphs.decoder_emitter import DecoderEmitter
 from despina_backends.graphs.decoder_source import DecoderSource
+from despina_backends.graphs.products import KERNEL_PRODUCTS, PRODUCTS
 from despina_backends.graphs.session import WEIGHTS_FILE
 from despina_backends.graphs.writer import GraphWriter
 
 
 def build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Path) -> None:
-    source = DecoderSource(checkpoint)
-    config = source.config
+    source, products = DecoderSource(checkpoint), KERNEL_PRODUCTS if with_kernels else PRODUCTS
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = GraphWriter(weights)
-        progress = partial(tqdm, desc=f"Building the {precision} graph", unit="layer", leave=False, mininterval=1)
-        emitter = DecoderEmitter(graph, source, precision, with_kernels)
-        emitter.emit(progress)
+        attention = PackedAttention(graph) if with_kernels else PaddedAttention(graph)
+        # Four bits cost the output layer more quality than any other.
+        last = products["int8" if precision == "int4" else precision]
+        emitter = DecoderEmitter(graph, source, attention, products[precision], last)
+        emitter.emit(layer_progress(f"{precision} graph"))
     graph.save(folder / GRAPH_FILE)
     emitter.add_adapter_inputs()
     graph.save(folder / ADAPTED_GRAPH_FILE)
+    write_tables(source, emitter, folder)
 
-    table = source.stored("model.embed_tokens.weight")
+
+def layer_progress(what: str) -> Callable[[range], Iterable[int]]:
+    return partial(tqdm, desc=f"Building the {what}", unit="layer", leave=False, mininterval=1)
+
+
+def write_tables(source: DecoderSource, emitter: DecoderEmitter, folder: Path) -> None:
+    """What `DecoderTables` reads."""
+    config, table = source.config, source.stored("model.embed_tokens.weight")
     np.save(folder / EMBEDDINGS_FILE, (table.view(torch.uint16) if table.dtype == torch.bfloat16 else table).numpy())
     shape = DecoderShape(
         num_layers=config.num_hidden_layers,
@@ -43,7 +54,3 @@ def build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Pa
         num_deep_inputs=source.num_deep_inputs,
     )
     (folder / SHAPE_FILE).write_bytes(msgspec.json.encode(shape))
-
-
-if __name__ == "__main__":
-    run_as_child(build)

@@ -1,6 +1,6 @@
 """Emit a Llama-family decoder as an ONNX graph that updates its cache in place.
 
-Tokens are packed, with no padding. Beside the inputs of its form of attention, the graph takes:
+Tokens are packed. Beside the inputs of its form of attention, the graph takes:
 
     embeddings  [tokens, hidden]  and beside them any deep inputs, which join the residual after the first layers
     wanted      [logit_rows]      the packed tokens whose logits are returned
@@ -16,25 +16,26 @@ from functools import partial
 
 import numpy as np
 
-from despina_backends.graphs.attention import AttentionLayer, PackedAttention, PaddedAttention
+from despina_backends.graphs.attention import AttentionForm, AttentionLayer
 from despina_backends.graphs.decoder import Projection
 from despina_backends.graphs.decoder_source import DecoderSource
 from despina_backends.graphs.families import ACTIVATIONS
-from despina_backends.graphs.products import KERNEL_PRODUCTS, PRODUCTS
+from despina_backends.graphs.products import Product
 from despina_backends.graphs.rotary import AxialRotary
 from despina_backends.graphs.writer import MICROSOFT, GraphWriter
 
 
 class DecoderEmitter:
-    def __init__(self, graph: GraphWriter, source: DecoderSource, precision: str, with_kernels: bool) -> None:
+    def __init__(
+        self, graph: GraphWriter, source: DecoderSource, attention: AttentionForm, product: Product, last: Product
+    ) -> None:
+        """`last` is the product of the output layer."""
         self._graph = graph
         self._source = source
         self._config = source.config
-        self._attention_form = PackedAttention(graph) if with_kernels else PaddedAttention(graph)
-        products = KERNEL_PRODUCTS if with_kernels else PRODUCTS
-        self._product = products[precision]
-        # Four bits cost the output layer more quality than any other.
-        self._output_product = products["int8" if precision == "int4" else precision]
+        self._attention_form = attention
+        self._product = product
+        self._output_product = last
         self._rotary_tables: dict[str, list[str]] = {}
         self._axial = AxialRotary(graph, *source.axial_frequencies()) if source.family.has_axes else None
         self._product_values: list[tuple[str, str]] = []
@@ -89,6 +90,7 @@ class DecoderEmitter:
             window=config.sliding_window if layer_type == "sliding_attention" else 0,
             softcap=float(getattr(config, "attn_logit_softcapping", None) or 0),
             rotary_tables=self._rotary_tables[layer_type],
+            is_rotated=self._axial is not None,
         )
         return self._attention_form.emit(self._queries_keys_values(x, f"model.layers.{layer}.self_attn"), settings)
 

@@ -20,17 +20,18 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "despina"
 
 
-def cached(key: Mapping[str, object], build: Callable[[Path], None]) -> Path:
+def cached(key: Mapping[str, object], build: Callable[[Path], None], home: str = "", label: str = "") -> Path:
     """The folder for `key`. If there is none, `build` fills one, which appears whole or not at all."""
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
     try:
-        folder = reachable(f"{cache_home()}/graphs", create=True) / digest
+        folder = reachable(home or f"{cache_home()}/graphs", create=True) / f"{label.replace('.', '_')}{digest}"
         if not folder.is_dir():
             with FileLock(folder.with_suffix(".lock")):
                 if not folder.is_dir():
                     _fill(folder, key, build)
     except OSError as error:
-        raise SetupError(f"Cannot write to {cache_home()}: {error.strerror}; DESPINA_CACHE moves it.") from None
+        remedy = "--engines names another" if home else "DESPINA_CACHE moves it"
+        raise SetupError(f"Cannot write to {home or cache_home()}: {error.strerror}; {remedy}.") from None
     return folder
 
 

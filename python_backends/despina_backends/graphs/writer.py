@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import onnx
@@ -18,6 +18,8 @@ _PAGE_BYTES = 4096
 class GraphWriter:
     """Values are named by strings; the empty string is an omitted optional input."""
 
+    opsets: ClassVar[dict[str, int]] = {"": 21, MICROSOFT: 1, DOMAIN: 1}
+
     def __init__(self, weights: BinaryIO) -> None:
         self._weights = weights
         self._graph = onnx.GraphProto(name="despina")
@@ -26,11 +28,16 @@ class GraphWriter:
         self._graph.input.append(_value_info(name, dtype, shape))
         return name
 
-    def output(self, value: str, name: str, shape: Sequence[int | str]) -> None:
-        """Publish a float32 value, which no node reads, under `name`."""
+    def output(self, value: str, name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> str:
+        """Publish a value, which no node has read, under `name`."""
         for node in self._graph.node:
             node.output[:] = [name if output == value else output for output in node.output]
-        self._graph.output.append(_value_info(name, np.float32, shape))
+        self._graph.output.append(_value_info(name, dtype, shape))
+        return name
+
+    def widened(self, value: str) -> str:
+        """In float32, even in a graph of less precision."""
+        return value
 
     def constant(self, array: NDArray[Any]) -> str:
         name = f"constant.{len(self._graph.initializer)}"
@@ -76,7 +83,7 @@ class GraphWriter:
             nodes.insert(place + 1, nodes.pop())
 
     def save(self, path: Path) -> None:
-        opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1), helper.make_opsetid(DOMAIN, 1)]
+        opsets = [helper.make_opsetid(*each) for each in self.opsets.items()]
         path.write_bytes(helper.make_model(self._graph, opset_imports=opsets, ir_version=10).SerializeToString())
 
 

@@ -9,7 +9,6 @@ from transformers import WhisperConfig, WhisperFeatureExtractor
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from despina_backends.checkpoint import Checkpoint
-from despina_backends.graphs.builder import run_as_child
 from despina_backends.graphs.products import KERNEL_PRODUCTS, PRODUCTS, Floats
 from despina_backends.graphs.weights import Weights
 from despina_backends.graphs.writer import GraphWriter
@@ -18,21 +17,26 @@ from despina_backends.hearing.features import WINDOW_FRAMES
 from despina_backends.hearing.graph import DECODER_FILE, ENCODER_FILE, FILTERS_FILE, SHAPE_FILE, WhisperShape
 
 
-def _reader(checkpoint: Checkpoint) -> Callable[[str], Floats]:
+def weight_reader(checkpoint: Checkpoint) -> Callable[[str], Floats]:
     weights = Weights(checkpoint, lambda name: name.removeprefix("model."))
     tied = {} if "proj_out.weight" in weights else {"proj_out.weight": "decoder.embed_tokens.weight"}
     return lambda name: weights.weight(tied.get(name, name))
 
 
-def build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Path) -> None:
+def read_config(checkpoint: Checkpoint) -> WhisperConfig:
     config = WhisperConfig.from_dict(checkpoint.read("config.json"))
     if config.activation_function != "gelu" or 2 * config.max_source_positions != WINDOW_FRAMES:
         raise ValueError("only a Whisper with GELU and a window of 30 seconds is served")
+    return config
+
+
+def build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Path) -> None:
+    config = read_config(checkpoint)
     layers, heads = config.decoder_layers, config.decoder_attention_heads
     listed = checkpoint.read("generation_config.json").get("alignment_heads") or []
     # A distilled checkpoint may still list its teacher's heads.
     aligned = listed if all(layer < layers and head < heads for layer, head in listed) else []
-    weights, product = _reader(checkpoint), (KERNEL_PRODUCTS if with_kernels else PRODUCTS)[precision]
+    weights, product = weight_reader(checkpoint), (KERNEL_PRODUCTS if with_kernels else PRODUCTS)[precision]
     for name, emit in ((ENCODER_FILE, WhisperEmitter.encoder), (DECODER_FILE, WhisperEmitter.decoder)):
         with (folder / name).with_suffix(".bin").open("wb") as file:
             graph = GraphWriter(file)
@@ -50,7 +54,3 @@ def build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Pa
         language_names=LANGUAGES,
     )
     (folder / SHAPE_FILE).write_bytes(msgspec.json.encode(shape))
-
-
-if __name__ == "__main__":
-    run_as_child(build)

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from despina_backends.checkpoint import Checkpoint
+from despina_backends.gpu.exports import HotPath, fingerprint
 from despina_backends.graphs.builder import build_in_child
 from despina_backends.graphs.kernels import find_kernels
 from despina_backends.graphs.store import cached, reading
@@ -53,5 +54,11 @@ class WhisperGraph:
             self.mel_filters = np.load(self.folder / FILTERS_FILE)
 
 
+def encoder_path(checkpoint: Checkpoint) -> HotPath:
+    weights = fingerprint(checkpoint.read("config.json"), checkpoint.weight_files())
+    return HotPath("encoder", weights, "despina_backends.hearing.export:export_encoder", (checkpoint,))
+
+
 def _build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Path) -> None:
-    build_in_child("despina_backends.hearing.build", checkpoint, precision, with_kernels, folder)
+    function = "despina_backends.hearing.build:build"
+    build_in_child(f"a graph from {checkpoint.folder}", function, checkpoint, precision, with_kernels, folder)

@@ -1,6 +1,7 @@
 """Run Whisper's graphs on ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,19 +15,24 @@ _PADDING_PLACES = 5
 Floats = NDArray[np.float32]
 Heard = dict[str, Floats]
 """What the encoder made of one window."""
+Encoder = Callable[[dict[str, NDArray[Any]]], Heard]
 
 
 class Network:
-    def __init__(self, graph: WhisperGraph, threads: int) -> None:
+    def __init__(self, graph: WhisperGraph, threads: int, accelerated: Encoder | None = None) -> None:
         self.shape = graph.shape
-        self._encoder = open_session(graph.folder / ENCODER_FILE, threads, graph.kernels)
         self.decoder = open_session(graph.folder / DECODER_FILE, threads, graph.kernels)
-        self._heard_names = [output.name for output in self._encoder.get_outputs()]
+        self._accelerated = accelerated
+        if accelerated is None:
+            self._encoder = open_session(graph.folder / ENCODER_FILE, threads, graph.kernels)
+            self._heard_names = [output.name for output in self._encoder.get_outputs()]
 
     def encode(self, features: Features) -> Heard:
         """The convolutions make the same of every place in the padding but the last, so they see only its start."""
-        differing = np.flatnonzero((features != features[-1]).any(1))
         num_places = len(features) // FRAMES_PER_PLACE
+        if self._accelerated:  # An engine is fastest with one shape.
+            return self._accelerated({"features": features.T[None], "sources": np.arange(num_places)})
+        differing = np.flatnonzero((features != features[-1]).any(1))
         num_kept = min(num_places, int(differing.max(initial=0)) // FRAMES_PER_PLACE + _PADDING_PLACES)
         sources = np.arange(num_places).clip(max=num_kept - 2)
         sources[-1] = num_kept - 1

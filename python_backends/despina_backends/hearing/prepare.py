@@ -1,18 +1,29 @@
 """Download a Whisper checkpoint, and build its graphs."""
 
 from despina_backends.checkpoint import find_checkpoint
-from despina_backends.hearing.graph import WhisperGraph
+from despina_backends.gpu.exports import HotPath
+from despina_backends.gpu.placement import place
+from despina_backends.gpu.preparing import prepare_path
+from despina_backends.hearing.graph import WhisperGraph, encoder_path
 from despina_backends.hearing.options import HearOptions
 from despina_backends.hearing.tokens import WhisperTokens
-from despina_backends.options import read_options
-from despina_backends.prepared import Prepared
+from despina_backends.options import stage_options
+from despina_backends.prepared import Prepared, count_weights, size_of
+
+
+def hot_paths(source: str, _context_length: int | None) -> list[HotPath]:
+    return [encoder_path(find_checkpoint(source))]
 
 
 def prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    checkpoint = find_checkpoint(source)
-    graph = WhisperGraph(checkpoint, read_options(parameters | {"checkpoint": source}, HearOptions).precision)
+    checkpoint, options = find_checkpoint(source), stage_options(source, parameters, "hear", HearOptions)
+    placement, graph = place(options), WhisperGraph(checkpoint, options.cpu_precision or "int8")
     shape = graph.shape
     WhisperTokens(checkpoint, shape)  # A tokenizer that does not fit is reported here, in one sentence.
     # Of the embedding table, only the rows that are used become resident.
     table_bytes = 4 * shape.vocab_size * shape.num_heads * shape.head_size
-    return Prepared(str(checkpoint.folder), sum(path.stat().st_size for path in graph.folder.iterdir()) - table_bytes)
+    prepared = Prepared(str(checkpoint.folder), size_of(graph.folder.iterdir()) - table_bytes)
+    if placement.can_run_exports():
+        prepare_path(encoder_path(checkpoint), placement)
+        prepared.add_to_device(count_weights(checkpoint.weight_files()), placement)
+    return prepared

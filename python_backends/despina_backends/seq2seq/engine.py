@@ -13,11 +13,13 @@ from despina_backends.seq2seq.task import Seq2SeqTask
 from despina_backends.text.loop import Emit, EngineLoop
 from despina_backends.text.options import EngineOptions
 from despina_wire.errors import RequestError, logged_failure
+from despina_wire.event_base import RunsOn
 from despina_wire.events import Described, Event
 
 
 class Seq2SeqEngine(EngineLoop[Job]):
-    def __init__(self, runner: Runner, model: Seq2SeqModel, options: EngineOptions) -> None:
+    def __init__(self, runner: Runner, model: Seq2SeqModel, options: EngineOptions, runs_on: RunsOn) -> None:
+        self._runs_on = runs_on
         self._runner = runner
         self._model = model
         budget_bytes = options.kv_cache_mb << 20 if options.kv_cache_mb else usable_memory() // 2
@@ -28,7 +30,7 @@ class Seq2SeqEngine(EngineLoop[Job]):
         super().__init__(options.max_sequences + options.max_queued)
 
     def describe(self) -> Described:
-        return Described(self._model.context_length, "torch", "fp32")
+        return Described.of(self._model.context_length, self._runs_on)
 
     def submit(self, task: Seq2SeqTask, emit: Emit) -> Callable[[], None]:
         """Emit `Accepted` at once or raise, and return a function that cancels the request."""

@@ -1,6 +1,7 @@
 """Start an engine on an encoder-decoder checkpoint."""
 
 from despina_backends.checkpoint import Checkpoint
+from despina_backends.gpu.placement import place
 from despina_backends.machine import usable_cores
 from despina_backends.seq2seq.engine import Seq2SeqEngine
 from despina_backends.seq2seq.model import Seq2SeqModel
@@ -13,6 +14,9 @@ from despina_wire.errors import SetupError
 
 def load_seq2seq_engine(checkpoint: Checkpoint, options: EngineOptions) -> Seq2SeqEngine:
     _check_options(checkpoint, options)
+    placement = place(options)
+    if placement.is_accelerated:
+        placement.pass_over("an encoder-decoder model runs only on the CPU, in fp32")
     generation = checkpoint.read("config.json") | checkpoint.read("generation_config.json")
     start_id, eos = generation.get("decoder_start_token_id"), generation.get("eos_token_id")
     if start_id is None or eos is None:
@@ -24,11 +28,11 @@ def load_seq2seq_engine(checkpoint: Checkpoint, options: EngineOptions) -> Seq2S
     runner = Runner(checkpoint, options.threads or usable_cores())
     context_length = options.context_length or checkpoint.context_length()
     model = Seq2SeqModel(text, runner.vocab_size, context_length, start_id, generation.get("forced_bos_token_id"))
-    return Seq2SeqEngine(runner, model, options)
+    return Seq2SeqEngine(runner, model, options, placement.report("generate", "torch", "fp32", "cpu"))
 
 
 def _check_options(checkpoint: Checkpoint, options: EngineOptions) -> None:
-    if options.precision not in (None, "fp32"):
+    if options.cpu_precision not in (None, "fp32"):
         raise SetupError("An encoder-decoder model runs on torch, which offers only fp32; leave out --precision.")
     if options.lora:
         raise SetupError("An encoder-decoder model takes no adapters; leave out --lora.")

@@ -6,7 +6,7 @@ from despina_backends.speaking.collection import Collection
 
 
 def prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    collection = Collection(source, parameters.get("voice", ""))
+    collection = Collection(source, parameters.get("speak.voice", parameters.get("voice", "")))
     collection.fetch(collection.default.voice)
     # A collection on the hub keeps its id, by which the stage fetches other voices when they are asked for.
     return Prepared(str(local_folder(source) or source), collection.default.voice.graph.stat().st_size)

@@ -11,6 +11,7 @@ from despina_backends.text.loop import CANCELLED
 from despina_wire.events import Accepted, Event
 from despina_wire.image_events import Revised
 from despina_wire.packing import Packed
+from despina_wire.requests import DescribeRequest
 
 
 class DenoiseStage(Stage):
@@ -18,7 +19,10 @@ class DenoiseStage(Stage):
         self._engine = DenoiseEngine(read_options(parameters, DiffusionOptions))
 
     def handle(self, request: Packed, reply: Reply) -> None:
-        task = request.decode(DenoiseTask)
+        task = request.decode(DenoiseTask | DescribeRequest)
+        if isinstance(task, DescribeRequest):
+            reply.close(DescribeRequest(described=task.described, runs_on=self._engine.runs_on))
+            return
         submit = partial(self._engine.submit, task, partial(_accept, task, reply), partial(_send, reply))
         if not self.cancellations.start(reply, reply.request_id, submit):
             reply.emit([CANCELLED])

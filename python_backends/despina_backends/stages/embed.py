@@ -45,7 +45,8 @@ class EmbedStage(Stage):
                 case DetokenizeRequest():
                     reply.emit([Accepted(), Tokenized(text=self._reader.detokenize(request.tokens)), Done()])
                 case DescribeRequest():
-                    reply.emit([Accepted(), Described(self._reader.context_length, "graph", "fp32"), Done()])
+                    described = Described.of(self._reader.context_length, self._engine.runs_on)
+                    reply.emit([Accepted(), described, Done()])
 
     def _embed(self, request: EmbeddingRequest, reply: Reply) -> None:
         request.check()

@@ -29,7 +29,7 @@ class EncodeStage(Stage):
     def handle(self, request: Packed, reply: Reply) -> None:
         asked = request.decode(ImageRequest | DescribeRequest)
         if isinstance(asked, DescribeRequest):
-            reply.emit([Accepted(), self._encoder.describe(), Done()])
+            reply.close(DescribeRequest(described=self._encoder.describe()))
         else:
             self._submit(asked, reply, None)
 

@@ -58,6 +58,7 @@ class GenerateStage(Stage):
         if isinstance(task, DescribeRequest):
             described = self._engine.describe()
             described.lacks_jobs += task.lacks_jobs
+            described.runs_on[:0] = task.runs_on
             reply.emit([Accepted(), described, Done()])
         elif not self.cancellations.start(reply, reply.request_id, lambda: self._submit(task, reply)):
             reply.emit([CANCELLED])

@@ -20,6 +20,8 @@ class SeeStage(Stage):
 
     def handle(self, request: Packed, reply: Reply) -> None:
         task = request.decode(SeeTask | Task | DescribeRequest)
+        if isinstance(task, DescribeRequest):
+            task.runs_on.append(self._seer.runs_on)
         if not isinstance(task, SeeTask):
             reply.close(task)
         elif seen := self._seer.from_cache(job := Job(task)):

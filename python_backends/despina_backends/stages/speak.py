@@ -8,6 +8,7 @@ from despina_backends.speaking.engine import SpeechEngine
 from despina_backends.speaking.options import SpeakOptions
 from despina_backends.stages.base import Reply, Stage
 from despina_backends.text.loop import CANCELLED
+from despina_wire.event_base import RunsOn
 from despina_wire.events import Accepted, Described, Done, Event
 from despina_wire.packing import Packed
 from despina_wire.requests import DescribeRequest
@@ -22,7 +23,7 @@ class SpeakStage(Stage):
     def handle(self, request: Packed, reply: Reply) -> None:
         asked = request.decode(SpeechRequest | DescribeRequest)
         if isinstance(asked, DescribeRequest):
-            reply.emit([Accepted(), Described(0, "graph", "fp32"), Done()])
+            reply.emit([Accepted(), Described.of(0, RunsOn("speak", "onnxruntime", "cpu", "fp32")), Done()])
             return
         asked.check()
         if self._may_start(reply, reply):

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from despina_backends.checkpoint import Checkpoint
 from despina_backends.graphs.decoder import widened
+from despina_backends.graphs.families import plain_name
 from despina_backends.paths import reachable
 from despina_wire.errors import RequestError, SetupError
 from despina_wire.sampling import Lora
@@ -30,6 +31,9 @@ class Adapter:
     path: str
     factors: dict[str, tuple[Floats, Floats]]
     """For each module, `down` [inputs, rank] and `up` [rank, outputs]. It gains `x @ down @ up`."""
+
+    def with_plain_names(self) -> "Adapter":
+        return replace(self, factors={plain_name(name): pair for name, pair in self.factors.items()})
 
     def require_fit(self, modules: dict[str, tuple[int, int]]) -> None:
         """`modules` has the inputs and outputs of each that can be adapted."""

@@ -4,7 +4,7 @@ from despina_backends.text.detokenizer import Detokenizer
 from despina_backends.text.logprobs import score
 from despina_backends.text.model import TextModel
 from despina_backends.text.replies.structure import Structure
-from despina_backends.text.runner import Logits
+from despina_backends.text.rows import Row, on_host
 from despina_backends.text.sampler import Sampler
 from despina_backends.text.stops import StopStrings, ends_in_a_loop
 from despina_wire.events import Delta, Token
@@ -30,13 +30,13 @@ class Choice:
         self.structure = structure
         self.max_tokens = room if sampling.max_tokens is None else min(room, sampling.max_tokens)
         self._end_ids = frozenset(sampling.stop_token_ids).union(() if sampling.ignore_eos else model.eos_ids)
-        self._sampler = Sampler(sampling, index % sampling.n, prompt_ids, self._end_ids)
+        self.sampler = Sampler(sampling, index % sampling.n, prompt_ids, self._end_ids)
         shown = structure.marker_ids if structure else frozenset()
         self._detokenizer = Detokenizer(model.vocabulary, starts_text=starts_text, shown=shown, drops_space=drops_space)
         self._stops = StopStrings(sampling.stop)
         self.token_ids: list[int] = []
 
-    def step(self, logits: Logits) -> Delta:
+    def step(self, logits: Row) -> Delta:
         delta = Delta(self._index)
         if not self.max_tokens:
             delta.finish_reason = "length"
@@ -47,13 +47,13 @@ class Choice:
         self._settle_text(delta)
         return delta
 
-    def _pick(self, logits: Logits) -> int | None:
+    def _pick(self, logits: Row) -> int | None:
         if self.structure is None:
-            return self._sampler.draw(logits)
-        return self.structure.pick(logits, self._sampler.draw, self._detokenizer.is_between_characters)
+            return self.sampler.draw(logits)
+        return self.structure.pick(logits, self.sampler.draw, self._detokenizer.is_between_characters)
 
-    def _add(self, token_id: int, logits: Logits, delta: Delta) -> None:
-        self._sampler.accept(token_id)
+    def _add(self, token_id: int, logits: Row, delta: Delta) -> None:
+        self.sampler.accept(token_id)
         self.token_ids.append(token_id)
         delta.tokens = self._report(token_id, logits)
         if token_id in self._end_ids:
@@ -92,9 +92,10 @@ class Choice:
             return False
         return ends_in_a_loop(self.token_ids, rule)
 
-    def _report(self, token_id: int, logits: Logits) -> list[Token]:
+    def _report(self, token_id: int, logits: Row) -> list[Token]:
         """The token that ends a reply is not in its text, so it is listed only for those who ask for ids."""
         sampling = self._sampling
         if sampling.logprobs is not None and (sampling.return_token_ids or token_id not in self._end_ids):
-            return [score(logits, token_id, sampling.logprobs, self._detokenizer.num_characters, self._vocabulary)]
+            offset = self._detokenizer.num_characters
+            return [score(on_host(logits), token_id, sampling.logprobs, offset, self._vocabulary)]
         return [Token(token_id)] if sampling.return_token_ids else []

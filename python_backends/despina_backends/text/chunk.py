@@ -7,6 +7,19 @@ AdapterUse = tuple[str, float]
 
 
 @dataclass(frozen=True, slots=True)
+class Draw:
+    """How a runner may pick tokens from a chunk's logits, where they are."""
+
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    chances: tuple[float, ...] = ()
+    """A random number below 1 for each row."""
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """Tokens that continue one slot: a piece of a prompt, or the token just sampled and a draft of the next."""
 
@@ -16,6 +29,7 @@ class Chunk:
     num_logits: int
     """How many of the last tokens need their logits."""
     adapter: AdapterUse | None = None
+    draw: Draw | None = None
 
     @property
     def stop(self) -> int:

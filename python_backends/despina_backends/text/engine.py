@@ -1,6 +1,6 @@
 """The loop that runs every request of one model in one batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,26 +10,32 @@ from despina_backends.text.chunk import Chunk
 from despina_backends.text.job import Job, JobLimits
 from despina_backends.text.loop import Emit, EngineLoop
 from despina_backends.text.model import TextModel
-from despina_backends.text.options import EngineOptions
+from despina_backends.text.options import PREFIX_CACHE_MB, STEP_TOKENS, EngineOptions
 from despina_backends.text.prefix_cache import PrefixCache
 from despina_backends.text.replies.form import ReplyForm
 from despina_backends.text.replies.guide import GuideCompiler
 from despina_backends.text.replies.machine import needs_grammar
-from despina_backends.text.runner import Logits, Runner
+from despina_backends.text.rows import Rows
+from despina_backends.text.runner import Runner
 from despina_backends.text.scheduler import Scheduler, Sequence
 from despina_backends.text.task import Task
 from despina_wire.errors import logged_failure
+from despina_wire.event_base import RunsOn
 from despina_wire.events import Described
 
 
 class Engine(EngineLoop[Job]):
-    def __init__(self, runner: Runner, model: TextModel, options: EngineOptions) -> None:
+    def __init__(
+        self, runner: Runner, model: TextModel, options: EngineOptions, runs_on: Iterable[RunsOn] = ()
+    ) -> None:
         self._runner = runner
+        self._runs_on = list(runs_on)
         self._model = model
         slots = runner.slots
-        prefixes = PrefixCache(slots, (options.prefix_cache_mb << 20) // slots.bytes_per_token)
-        self._scheduler = Scheduler(slots, prefixes, options.step_tokens, runner.rows_per_pass)
-        self._limits = JobLimits(slots.context_length, options.draft_tokens)
+        prefix_mb = PREFIX_CACHE_MB if options.prefix_cache_mb is None else options.prefix_cache_mb
+        prefixes = PrefixCache(slots, (prefix_mb << 20) // slots.bytes_per_token)
+        self._scheduler = Scheduler(slots, prefixes, options.step_tokens or STEP_TOKENS, runner.rows_per_pass)
+        self._limits = JobLimits(slots.context_length, options.draft_tokens, runner.draws)
         self._guides = GuideCompiler(model.vocabulary, model.eos_ids, runner.vocab_size)
         self._compilers = ThreadPoolExecutor(2, "grammar")
         self._owners: dict[Sequence, Job] = {}
@@ -37,7 +43,9 @@ class Engine(EngineLoop[Job]):
 
     def describe(self) -> Described:
         runner = self._runner
-        return Described(self._limits.context_length, runner.name, runner.precision, [a.name for a in runner.adapters])
+        described = Described(self._limits.context_length, runner.name, runner.precision, runs_on=list(self._runs_on))
+        described.adapters, described.max_sequences = [each.name for each in runner.adapters], runner.slots.num_slots
+        return described
 
     def submit(self, task: Task, emit: Emit) -> Callable[[], None]:
         """Raise, or take the request on and return a function that cancels it."""
@@ -87,7 +95,7 @@ class Engine(EngineLoop[Job]):
             if sequence in self._owners:
                 self._finish(sequence, chunk, logits)
 
-    def _finish(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> None:
+    def _finish(self, sequence: Sequence, chunk: Chunk, logits: Rows) -> None:
         job = self._owners[sequence]
         try:
             events = job.take(sequence, chunk, logits)

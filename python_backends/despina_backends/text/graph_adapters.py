@@ -1,17 +1,14 @@
 """Lay an adapter's weights out as the inputs of a decoder graph."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from despina_backends.graphs.decoder import Projection
-from despina_backends.graphs.families import plain_name
 from despina_backends.text.adapters import Adapter, Floats
 
 
 def adapter_inputs(adapter: Adapter, products: list[list[Projection]]) -> dict[str, Floats]:
     """A product that joins several projections gets their `down`s side by side, and their `up`s along a diagonal."""
-    adapter = replace(adapter, factors={plain_name(name): pair for name, pair in adapter.factors.items()})
+    adapter = adapter.with_plain_names()
     adapter.require_fit({each.name: (each.inputs, each.outputs) for product in products for each in product})
     inputs = {}
     for index, product in enumerate(products):

@@ -20,6 +20,8 @@ from despina_backends.text.tiles import TiledChunk, positions_of
 
 
 class GraphRunner:
+    draws = False
+
     def __init__(self, graph: DecoderGraph, limits: SlotLimits, threads: int, adapters: list[Adapter]) -> None:
         shape = graph.shape
         self.precision = graph.precision

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from despina_backends.text.choice import Choice
@@ -12,7 +12,7 @@ from despina_backends.text.logprobs import score
 from despina_backends.text.model import TextModel
 from despina_backends.text.replies.guide import Guide
 from despina_backends.text.replies.structure import Structure
-from despina_backends.text.runner import Logits
+from despina_backends.text.rows import Rows, on_host
 from despina_backends.text.scheduler import Sequence
 from despina_backends.text.task import Task
 from despina_backends.text.tiles import TiledPrompt
@@ -26,6 +26,7 @@ _FORESEEN_CHANCE = 0.9
 class JobLimits:
     context_length: int
     draft_tokens: int
+    runner_draws: bool = False
 
 
 class Job:
@@ -59,9 +60,12 @@ class Job:
         """Note that this chunk is about to run, and return it as the runner needs it."""
         self._started_at = self._started_at or time.perf_counter()
         self._num_cached.setdefault(self.unfinished[sequence] // self._sampling.n, chunk.start)
-        return self._tiled.fill(chunk) if self._tiled else chunk
+        chunk = self._tiled.fill(chunk) if self._tiled else chunk
+        if self._limits.runner_draws and chunk.num_logits == chunk.stop - len(sequence.token_ids) + 1 > 0:
+            return replace(chunk, draw=self._choice(sequence)[0].sampler.offer(chunk.num_logits))
+        return chunk
 
-    def take(self, sequence: Sequence, chunk: Chunk, logits: Logits) -> list[Event]:
+    def take(self, sequence: Sequence, chunk: Chunk, logits: Rows) -> list[Event]:
         """Use a chunk's logits: advance its sequence, and append the tokens that they give."""
         index = self.unfinished[sequence]
         number = index // self._sampling.n
@@ -73,7 +77,7 @@ class Job:
             self._held.get(number, events).extend(self._generate(sequence, logits[-1 - len(guesses) :], guesses))
         return events if self.unfinished else [*events, self._done()]
 
-    def _generate(self, sequence: Sequence, logits: Logits, guesses: list[int]) -> Iterator[Delta]:
+    def _generate(self, sequence: Sequence, logits: Rows, guesses: list[int]) -> Iterator[Delta]:
         """Sample as if there were no draft. A right guess only means that the next row of logits is already here."""
         choice, drafter = self._choice(sequence)
         self._usage.drafted_tokens += len(guesses)
@@ -119,7 +123,7 @@ class Job:
             self._choices[sequence] = choice, Drafter(sequence.token_ids)
         return self._choices[sequence]
 
-    def _score_prompt(self, number: int, chunk: Chunk, logits: Logits) -> list[Event]:
+    def _score_prompt(self, number: int, chunk: Chunk, logits: Rows) -> list[Event]:
         prompt, vocabulary = self._task.prompts[number], self._model.vocabulary
         token_ids, first = prompt.token_ids, chunk.stop - len(logits)
         if first >= len(token_ids) or not len(logits):
@@ -127,7 +131,9 @@ class Job:
         tokens = self._scored.setdefault(number, [Token(token_ids[0], vocabulary.bytes_of(token_ids[0]))])
         for position, row in zip(range(first + 1, len(token_ids)), logits, strict=False):
             offset = prompt.offsets[position] if prompt.offsets else 0
-            tokens.append(score(row, token_ids[position], self._sampling.prompt_logprobs or 0, offset, vocabulary))
+            tokens.append(
+                score(on_host(row), token_ids[position], self._sampling.prompt_logprobs or 0, offset, vocabulary)
+            )
         if chunk.stop < len(token_ids):
             return []
         return [Scored(number, self._scored.pop(number)), *self._held.pop(number)]

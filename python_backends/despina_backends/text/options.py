@@ -1,13 +1,18 @@
 """The `parameters` of the text stages' config.pbtxt."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
+from despina_backends.gpu.options import DeviceOptions
 from despina_backends.options import Positive
 from despina_wire.sampling import Record
 
 ContextLength = Annotated[int, Meta(ge=2)]
+
+# The defaults on a CPU.
+STEP_TOKENS = 128
+PREFIX_CACHE_MB = 192
 
 
 class PromptOptions(Record, kw_only=True):
@@ -16,17 +21,18 @@ class PromptOptions(Record, kw_only=True):
     trust_request_chat_template: bool = False
 
 
-class EngineOptions(Record, kw_only=True):
-    checkpoint: str
-    precision: Literal["int8", "fp32", "int4"] | None = None
-    """By default, int8 on the graph runner and fp32 on torch."""
+class EngineOptions(DeviceOptions, kw_only=True):
     threads: Positive | None = None
     context_length: ContextLength | None = None
     max_sequences: Positive = 32
     max_queued: Annotated[int, Meta(ge=0)] = 256
-    step_tokens: Positive = 128
+    step_tokens: Positive | None = None
     draft_tokens: Annotated[int, Meta(ge=0, le=64)] = 15
     kv_cache_mb: Positive | None = None
-    prefix_cache_mb: Annotated[int, Meta(ge=0)] = 192
+    prefix_cache_mb: Annotated[int, Meta(ge=0)] | None = None
     lora: str = ""
     """Adapters, one NAME=PATH on each line."""
+    gpu_reserve_mb: Annotated[int, Meta(ge=0)] = 0
+    """What other stages will need of its GPU. The supervisor sets this, and the next."""
+    gpu_sharers: Positive = 1
+    """The caches that share the rest, with this one."""

@@ -2,19 +2,39 @@
 
 import sys
 
-from despina_backends.checkpoint import find_checkpoint
+from despina_backends.checkpoint import Checkpoint, find_checkpoint
+from despina_backends.gpu.exports import HotPath
+from despina_backends.gpu.placement import place
+from despina_backends.gpu.preparing import prepare_path
 from despina_backends.graphs.decoder import find_graph
-from despina_backends.prepared import Prepared
+from despina_backends.options import stage_options
+from despina_backends.prepared import Prepared, count_weights, size_of
+from despina_backends.text.hot_path import decoder_path, wanted_path
+from despina_backends.text.loading import takes_device_path
+from despina_backends.text.options import EngineOptions
+
+
+def hot_paths(source: str, context_length: int | None) -> list[HotPath]:
+    return [decoder_path(find_checkpoint(source), context_length)]
 
 
 def prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    checkpoint = find_checkpoint(source)
-    graph = find_graph(checkpoint, parameters.get("precision"))
+    checkpoint, options = find_checkpoint(source), stage_options(source, parameters, "generate", EngineOptions)
+    placement = place(options)
+    if checkpoint.is_encoder_decoder() or not takes_device_path(placement):
+        return Prepared(str(checkpoint.folder), _prepare_for_cpu(checkpoint, options))
+    if path := wanted_path(checkpoint, options, placement):
+        prepare_path(path, placement)
+    prepared = Prepared(str(checkpoint.folder), 0)
+    prepared.add_to_device(count_weights(checkpoint.weight_files()), placement)
+    return prepared
+
+
+def _prepare_for_cpu(checkpoint: Checkpoint, options: EngineOptions) -> int:
+    graph = find_graph(checkpoint, options.cpu_precision)
     if graph is None:
-        files = checkpoint.weight_files()
-    else:
-        # Of the embedding table, only the rows that are used become resident.
-        files = [path for path in graph.path.parent.iterdir() if path.suffix != ".npy"]
-        if graph.why_no_kernels:
-            print(f"despina: Using ONNX Runtime's slower operators, since {graph.why_no_kernels}.", file=sys.stderr)
-    return Prepared(str(checkpoint.folder), sum(path.stat().st_size for path in files))
+        return size_of(checkpoint.weight_files())
+    if graph.why_no_kernels:
+        print(f"despina: Using ONNX Runtime's slower operators, since {graph.why_no_kernels}.", file=sys.stderr)
+    # Of the embedding table, only the rows that are used become resident.
+    return size_of(path for path in graph.path.parent.iterdir() if path.suffix != ".npy")

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from despina_backends.text.adapters import Adapter
 from despina_backends.text.chunk import Chunk
-from despina_backends.text.slots import Slots
+from despina_backends.text.prefix_cache import SlotStore
+from despina_backends.text.rows import Logits as Logits
+from despina_backends.text.rows import Rows
 
-Logits = NDArray[np.float32]
+
+class SlotMemory(SlotStore, Protocol):
+    context_length: int
+    bytes_per_token: int
 
 
 class Runner(Protocol):
@@ -19,10 +21,14 @@ class Runner(Protocol):
     vocab_size: int
     embedding_width: int
     """Of the rows that a chunk may bring in place of tokens. 0 if it takes none."""
-    slots: Slots
+    draws: bool
+    """Whether it takes up a chunk's `draw`."""
     adapters: list[Adapter]
     rows_per_pass: float
     """The rows whose arithmetic takes as long as reading the weights. A pass costs about the hypotenuse of the two."""
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
+    @property
+    def slots(self) -> SlotMemory: ...
+
+    def run(self, chunks: Sequence[Chunk]) -> Sequence[Rows]:
         """Append each chunk to its slot, and return its [num_logits, vocab_size], which the caller then owns."""

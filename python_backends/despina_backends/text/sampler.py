@@ -1,12 +1,14 @@
 """Pick the next token."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
-from despina_backends.text.runner import Logits
+from despina_backends.text.chunk import Draw
+from despina_backends.text.rows import DeviceRow, Logits, Row, on_host
 from despina_wire.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5
@@ -25,15 +27,33 @@ class Sampler:
         self._seen = set(prompt_ids if self._penalty != 1 else ())
         self._counts: Counter[int] = Counter()
         self._num_sampled = 0
+        self._is_greedy = sampling.temperature is not None and sampling.temperature < _GREEDY_BELOW
+        self._foreseen: deque[float] = deque()
+        """Random numbers that a runner was told, and no draw has taken yet."""
 
-    def draw(self, logits: Logits) -> int:
-        logits = self._adjusted(logits)
-        temperature = self._sampling.temperature
-        if temperature is not None and temperature < _GREEDY_BELOW:
+    def offer(self, count: int) -> Draw | None:
+        """How a runner may make the next draws itself, unless they depend on the tokens before them."""
+        sampling = self._sampling
+        if self._adjusts() or sampling.top_n_sigma:
+            return None
+        if self._is_greedy:
+            return Draw(chances=(0.0,) * count)
+        self._foreseen.extend(self._random.random() for _ in range(count - len(self._foreseen)))
+        top_k, top_p = max(0, sampling.top_k or 0), 1.0 if sampling.top_p is None else sampling.top_p
+        chances = tuple(islice(self._foreseen, count))
+        return Draw(sampling.temperature or 1.0, min(top_k, 2**31), top_p, sampling.min_p or 0.0, chances)
+
+    def draw(self, row: Row) -> int:
+        chance = 0.0 if self._is_greedy else self._foreseen.popleft() if self._foreseen else self._random.random()
+        # A second draw under a grammar takes the chance that the runner had used for the next row.
+        if isinstance(row, DeviceRow) and row.drawn and row.drawn[0] == chance:
+            return row.drawn[1]
+        logits = self._adjusted(on_host(row)) if self._adjusts() else on_host(row)
+        if self._is_greedy:
             return int(logits.argmax())
         token_ids, weights = candidates(logits, self._sampling)
         totals = weights.cumsum(dtype=np.float64)
-        return int(token_ids[totals.searchsorted(self._random.random() * totals[-1], "right")])
+        return int(token_ids[totals.searchsorted(chance * totals[-1], "right")])
 
     def accept(self, token_id: int) -> None:
         """Count a token that joined the reply."""
@@ -41,21 +61,21 @@ class Sampler:
         self._counts[token_id] += 1
         self._num_sampled += 1
 
-    def _adjusted(self, logits: Logits) -> Logits:
+    def _adjusts(self) -> bool:
         sampling = self._sampling
-        counted = sampling.presence_penalty or sampling.frequency_penalty
-        too_early = self._num_sampled < sampling.min_tokens
-        if not (counted or too_early or sampling.logit_bias or self._penalty != 1):
-            return logits
-        logits = logits.copy()
+        is_penalized = sampling.presence_penalty or sampling.frequency_penalty or self._penalty != 1
+        return bool(is_penalized or sampling.logit_bias or self._num_sampled < sampling.min_tokens)
+
+    def _adjusted(self, logits: Logits) -> Logits:
+        sampling, logits = self._sampling, logits.copy()
         if self._penalty != 1:
             seen = np.fromiter(self._seen, np.int64)
             logits[seen] *= np.where(logits[seen] > 0, 1 / self._penalty, self._penalty)
-        if counted:
+        if sampling.presence_penalty or sampling.frequency_penalty:
             penalties = np.fromiter(self._counts.values(), np.float32) * sampling.frequency_penalty
             logits[np.fromiter(self._counts, np.int64)] -= penalties + sampling.presence_penalty
         logits[self._bias_ids] += self._bias
-        if too_early:
+        if self._num_sampled < sampling.min_tokens:
             logits[np.fromiter(self._end_ids, np.int64)] = -np.inf
         return logits
 

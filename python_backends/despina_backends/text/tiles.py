@@ -2,12 +2,15 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from despina_backends.text.chunk import Chunk
-from despina_backends.text.task import Tile
+
+if TYPE_CHECKING:
+    from despina_backends.text.task import Tile
 
 Floats = NDArray[np.float32]
 
@@ -23,7 +26,7 @@ class TiledChunk(Chunk):
 
 
 class TiledPrompt:
-    def __init__(self, token_ids: list[int], tiles: list[Tile]) -> None:
+    def __init__(self, token_ids: list[int], tiles: "list[Tile]") -> None:
         self._token_ids = token_ids
         self._tiles = [(tile, _rows_of(tile)) for tile in tiles]
         self._positions = _positions(len(token_ids), tiles)
@@ -62,12 +65,12 @@ def positions_of(chunk: Chunk) -> Floats:
     return _diagonal(chunk.start, chunk.stop)
 
 
-def _rows_of(tile: Tile) -> Floats:
+def _rows_of(tile: "Tile") -> Floats:
     assert tile.embeddings is not None
     return np.frombuffer(tile.embeddings.data, np.float32).reshape(tile.stop - tile.start, -1)
 
 
-def _positions(length: int, tiles: list[Tile]) -> Floats:
+def _positions(length: int, tiles: "list[Tile]") -> Floats:
     """Text goes on from the highest position so far. Tiles with no text between them are frames of one video."""
     parts: list[Floats] = []
     done = following = origin = 0

@@ -1,43 +1,43 @@
 """Run any causal model of transformers whose only state is an attention cache."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Cache, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.pytorch_utils import Conv1D
 
 from despina_backends.checkpoint import Checkpoint
 from despina_backends.text.adapters import Adapter
 from despina_backends.text.chunk import AdapterUse, Chunk
+from despina_backends.text.device.slots import DeviceSlots, Shapes
+from despina_backends.text.device.static import PRECISIONS
 from despina_backends.text.runner import Logits
 from despina_backends.text.slots import SlotLimits, Slots
+from despina_backends.text.torch_adapters import HookedAdapters
 from despina_wire.errors import SetupError
+
+_TOWERS = ("visual", "vision_model", "connector")
 
 
 class TorchRunner:
     """Chunks of one length and adapter share a pass. Pasts are padded on the left, as these models expect."""
 
     name = "torch"
-    precision = "fp32"
     embedding_width = 0
+    draws = False
     rows_per_pass = 0.5  # Chunks of different lengths take a pass each.
 
-    def __init__(self, checkpoint: Checkpoint, limits: SlotLimits, threads: int, adapters: list[Adapter]) -> None:
-        torch.set_num_threads(threads)
-        self._model = _load(checkpoint)
-        self.adapters = adapters
-        self._in_use: AdapterUse | None = None
-        for adapter in adapters:
-            self._attach(adapter)
-        with torch.inference_mode():
-            probe = self._model(input_ids=torch.zeros((1, 2), dtype=torch.long), use_cache=True)
+    def __init__(self, model: Any, hooked: HookedAdapters, slots_for: Callable[[Shapes], Slots | DeviceSlots]) -> None:
+        self._model, self._hooked = model, hooked
+        self.adapters = hooked.adapters
+        self.precision = next(name for name, dtype in PRECISIONS.items() if dtype == model.dtype)
+        with torch.no_grad():
+            probe = model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=True)
         self.vocab_size: int = probe.logits.shape[-1]
-        self.slots = Slots(_cache_shapes(probe, checkpoint), checkpoint.context_length(), limits)
-        self._tensors = [torch.from_numpy(tensor) for tensor in self.slots.tensors]
+        self.slots = slots_for(_cache_shapes(probe, model.name_or_path))
+        self._tensors = [torch.as_tensor(tensor) for tensor in self.slots.tensors]
 
     def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
         by_slot: dict[int, Logits] = {}
@@ -45,32 +45,23 @@ class TorchRunner:
             by_slot |= self._run_pass(list(group))
         return [by_slot[chunk.slot] for chunk in chunks]
 
-    def _attach(self, adapter: Adapter) -> None:
-        modules = dict(self._model.named_modules())
-        adapter.require_fit({name: shape for name, module in modules.items() if (shape := _linear_shape(module))})
-        for name, factors in adapter.factors.items():
-            modules[name].register_forward_hook(partial(self._adapt, adapter.name, *map(torch.tensor, factors)))
-
-    def _adapt(
-        self, name: str, down: torch.Tensor, up: torch.Tensor, _: object, inputs: Any, output: torch.Tensor
-    ) -> torch.Tensor:
-        if self._in_use is None or self._in_use[0] != name:
-            return output
-        return output + torch.matmul(inputs[0] @ down * self._in_use[1], up)
-
-    @torch.inference_mode()
+    @torch.no_grad()
     def _run_pass(self, chunks: list[Chunk]) -> dict[int, Logits]:
-        self._in_use = chunks[0].adapter
+        self._hooked.use(chunks[0].adapter)
         total = max(chunk.stop for chunk in chunks)
         pairs = zip(self._tensors[::2], self._tensors[1::2], strict=True)
-        logits = self._model(
-            input_ids=torch.tensor([chunk.token_ids for chunk in chunks]),
-            position_ids=torch.stack([torch.arange(chunk.start, chunk.stop) for chunk in chunks]),
-            attention_mask=torch.stack([torch.arange(total) >= total - chunk.stop for chunk in chunks]).long(),
+        inputs = {
+            "input_ids": torch.tensor([chunk.token_ids for chunk in chunks]),
+            "position_ids": torch.stack([torch.arange(chunk.start, chunk.stop) for chunk in chunks]),
+            "attention_mask": torch.stack([torch.arange(total) >= total - chunk.stop for chunk in chunks]).long(),
+        }
+        output = self._model(
+            **{name: tensor.to(self._model.device) for name, tensor in inputs.items()},
             cache=Cache(layers=[_SlotLayer(keys, values, chunks) for keys, values in pairs]),
             use_cache=True,
             logits_to_keep=max(1, *(chunk.num_logits for chunk in chunks)),
-        ).logits.numpy()
+        )
+        logits = output.logits.float().cpu().numpy()
         return {chunk.slot: rows[len(rows) - chunk.num_logits :] for chunk, rows in zip(chunks, logits, strict=True)}
 
 
@@ -108,29 +99,37 @@ def _pass_key(chunk: Chunk) -> tuple[AdapterUse | tuple[()], int]:
     return chunk.adapter or (), len(chunk.token_ids)
 
 
-def _linear_shape(module: torch.nn.Module) -> tuple[int, int] | None:
-    if isinstance(module, torch.nn.Linear):
-        return module.in_features, module.out_features
-    return (module.nx, module.nf) if isinstance(module, Conv1D) else None
+def load_torch_runner(checkpoint: Checkpoint, limits: SlotLimits, threads: int, adapters: list[Adapter]) -> TorchRunner:
+    """For the CPU."""
+    torch.set_num_threads(threads)
+    model, context = load_model(checkpoint, torch.float32, "cpu"), checkpoint.context_length()
+    return TorchRunner(model, HookedAdapters(model, adapters), lambda shapes: Slots(shapes, context, limits))
 
 
-def _load(checkpoint: Checkpoint) -> Any:
-    loader: Any = AutoModelForCausalLM
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: str, attention: str | None = None) -> Any:
+    """Of a model that sees, only the decoder is kept."""
+    loader: Any = AutoModelForImageTextToText if checkpoint.can_see() else AutoModelForCausalLM
+    settings = {"dtype": dtype, "device_map": None if device == "cpu" else device, "attn_implementation": attention}
     try:
         model, report = loader.from_pretrained(
-            checkpoint.folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            checkpoint.folder, trust_remote_code=False, output_loading_info=True, **settings
         )
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:  # transformers has no error type of its own.
         reason = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
         raise SetupError(f"transformers cannot load {checkpoint.folder}: {reason}.") from None
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
         raise SetupError(f"Cannot serve {checkpoint.folder}: its weights have no tensor {missing[0]}.")
+    for name in _TOWERS if checkpoint.can_see() else ():
+        if hasattr(model.model, name):
+            setattr(model.model, name, None)
     return model.eval()
 
 
-def _cache_shapes(probe: Any, checkpoint: Checkpoint) -> list[tuple[int, int]]:
+def _cache_shapes(probe: Any, folder: str) -> list[tuple[int, int]]:
     cache = getattr(probe, "past_key_values", None)
     layers: list[Any] = cache.layers if type(cache) is DynamicCache else []
     if not layers or any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
-        raise SetupError(f"Cannot serve {checkpoint.folder}: its state is not a plain attention cache.")
+        raise SetupError(f"Cannot serve {folder}: its state is not a plain attention cache.")
     return [(tensor.shape[1], tensor.shape[3]) for layer in layers for tensor in (layer.keys, layer.values)]

@@ -9,14 +9,13 @@ from msgspec import structs
 
 from despina_backends.cache import Cache, content_key
 from despina_backends.checkpoint import find_checkpoint
-from despina_backends.machine import usable_cores
 from despina_backends.text.loop import CANCELLED
 from despina_backends.text.task import Task
 from despina_backends.vision.families import load_layout
 from despina_backends.vision.options import SeeOptions
 from despina_backends.vision.patches import Pixels, cut_tiles
 from despina_backends.vision.task import Moment, SeeTask, Sight, task_fields
-from despina_backends.vision.tower import Tower, TowerGraph, run_options
+from despina_backends.vision.tower import Tower, run_options
 from despina_wire.errors import RequestError, busy, logged_failure, unavailable
 from despina_wire.events import Failed, StageReport
 from despina_wire.packing import Blob
@@ -66,8 +65,8 @@ class Seer:
     def __init__(self, options: SeeOptions) -> None:
         checkpoint = find_checkpoint(options.checkpoint)
         self._layout = load_layout(checkpoint)
-        graph = TowerGraph(checkpoint, options.precision)
-        self._tower = Tower(graph, self._layout.settings, options.threads or usable_cores())
+        self._tower = Tower(checkpoint, options, self._layout.settings)
+        self.runs_on = self._tower.runs_on
         self._cache: Cache[bytes] = Cache(options.embedding_cache_mb << 20)
         self._max_jobs = _AT_ONCE + options.max_queued
         self._jobs: dict[Job, Finish] = {}

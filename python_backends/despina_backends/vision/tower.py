@@ -1,5 +1,6 @@
 """A built vision tower: its files, how to get them, and how to run it on one tile."""
 
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,19 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from despina_backends.checkpoint import Checkpoint
+from despina_backends.gpu.exports import HotPath, fingerprint
+from despina_backends.gpu.opening import try_accelerating
+from despina_backends.gpu.placement import place
 from despina_backends.graphs.builder import build_in_child
 from despina_backends.graphs.decoder import FORMAT as DECODER_FORMAT
 from despina_backends.graphs.kernels import find_kernels
 from despina_backends.graphs.session import open_session
 from despina_backends.graphs.store import cached, reading
+from despina_backends.machine import usable_cores
+from despina_backends.vision.options import SeeOptions
 from despina_backends.vision.patches import Pixels, TowerShape, tower_inputs
 
-FORMAT = 1
+FORMAT = 2
 """Raise this with any change to what a build writes."""
 
 GRAPH_FILE = "tower.onnx"
@@ -43,23 +49,36 @@ class TowerGraph:
             "libraries": {name: version(name) for name in ("onnx", "transformers")},
         }
         self.folder = cached(key, lambda target: _build(checkpoint, precision, with_kernels, target))
-        with reading(self.folder):
-            self.shape = msgspec.json.decode((self.folder / SHAPE_FILE).read_bytes(), type=TowerShape)
+        self.precision = precision
 
 
 class Tower:
-    def __init__(self, graph: TowerGraph, settings: dict[str, Any], threads: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, options: SeeOptions, settings: dict[str, Any]) -> None:
         """`settings` are those of the model's image processor."""
-        self._shape = graph.shape
-        self._session = open_session(graph.folder / GRAPH_FILE, threads, graph.kernels, spins=False)
+        placement, threads = place(options), options.threads or usable_cores()
+        self._run: Callable[[dict[str, NDArray[Any]], onnxruntime.RunOptions], NDArray[np.float32]]
+        if accelerated := try_accelerating(lambda: tower_path(checkpoint), placement, threads):
+            self._run = lambda inputs, _: accelerated.run_arrays(inputs)["embeddings"]
+            folder, self.runs_on = accelerated.export.folder, accelerated.report("see")
+        else:
+            graph = TowerGraph(checkpoint, options.precision)
+            session = open_session(graph.folder / GRAPH_FILE, threads, graph.kernels, spins=False)
+            self._run = lambda inputs, run: session.run(None, inputs, run)[0]
+            runner = "onnxruntime+kernels" if graph.kernels else "onnxruntime"
+            folder, self.runs_on = graph.folder, placement.report("see", runner, graph.precision, "cpu")
+        with reading(folder):
+            self._shape = msgspec.json.decode((folder / SHAPE_FILE).read_bytes(), type=TowerShape)
         self._mean, self._deviation = (np.array(settings[name], np.float32) for name in ("image_mean", "image_std"))
         self._rescale = np.float32(settings.get("rescale_factor", 1 / 255))
 
     def encode(self, pixels: Pixels, run: onnxruntime.RunOptions) -> NDArray[np.float32]:
-        """[tokens, width]. Setting `run.terminate`, from any thread, makes it raise at the next operator."""
-        inputs = tower_inputs((pixels * self._rescale - self._mean) / self._deviation, self._shape)
-        embeddings: NDArray[np.float32] = self._session.run(None, inputs, run)[0]
-        return embeddings
+        """[tokens, width]. On the CPU, setting `run.terminate` from any thread makes it raise at the next operator."""
+        return self._run(tower_inputs((pixels * self._rescale - self._mean) / self._deviation, self._shape), run)
+
+
+def tower_path(checkpoint: Checkpoint) -> HotPath:
+    weights = fingerprint(checkpoint.read("config.json"), checkpoint.weight_files())
+    return HotPath("tower", weights, "despina_backends.vision.export:export_tower", (checkpoint,))
 
 
 def run_options(tile_tokens: int) -> onnxruntime.RunOptions:
@@ -72,4 +91,5 @@ def run_options(tile_tokens: int) -> onnxruntime.RunOptions:
 
 
 def _build(checkpoint: Checkpoint, precision: str, with_kernels: bool, folder: Path) -> None:
-    build_in_child("despina_backends.vision.tower_build", checkpoint, precision, with_kernels, folder)
+    function = "despina_backends.vision.tower_build:build"
+    build_in_child(f"a graph from {checkpoint.folder}", function, checkpoint, precision, with_kernels, folder)

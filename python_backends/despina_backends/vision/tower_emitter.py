@@ -45,7 +45,7 @@ class TowerEmitter:
 
     def emit(self, progress: Callable[[range], Iterable[int]]) -> None:
         graph, design = self._graph, self._design
-        x, deep = self._embed(), []
+        x, deep = graph.widened(self._embed()), []  # Some residuals grow beyond half precision.
         for layer in progress(range(design.num_layers)):
             prefix = design.layer.format(layer)
             x = graph.op("Add", x, self._attention(self._norm(x, f"{prefix}.{design.norms[0]}"), prefix, layer))
@@ -56,8 +56,8 @@ class TowerEmitter:
         graph.output(joined, "embeddings", ["merged", "width"])
 
     def _embed(self) -> str:
-        graph, design = self._graph, self._design
-        patches = graph.input("patches", np.float32, ["tokens", "values"])
+        graph, design, shape = self._graph, self._design, self._design.shape
+        patches = graph.input("patches", np.float32, ["tokens", 3 * shape.num_frames * shape.patch_side**2])
         # Rounding the pixels would lose faint detail, and save under one percent.
         x = self._linear(patches, design.patches, product=PRODUCTS["fp32"])
         if design.position_table is None:

@@ -51,7 +51,7 @@ class QwenImage(PackedFamily):
 
         def padded(call: dict[str, Any]) -> dict[str, Any]:
             states, mask = call[states_name], call[mask_name]
-            mask, spare = torch.ones(states.shape[:2]) if mask is None else mask, length - states.shape[1]
+            mask, spare = states.new_ones(states.shape[:2]) if mask is None else mask, length - states.shape[1]
             pad = torch.nn.functional.pad
             return call | {states_name: pad(states, (0, 0, 0, spare)), mask_name: pad(mask, (0, spare)).bool()}
 

@@ -8,7 +8,7 @@ import torch
 from despina_backends.diffusion.errors import one_line
 from despina_backends.diffusion.graphs.blocks import Blocks
 from despina_backends.diffusion.graphs.cache import Graph
-from despina_backends.diffusion.graphs.parts import PARTS, Part
+from despina_backends.diffusion.graphs.parts import PARTS, Part, on_cpu
 from despina_backends.diffusion.layout import Layout
 from despina_backends.diffusion.memory import is_out_of_memory
 from despina_backends.diffusion.networks import load_network
@@ -24,12 +24,11 @@ _TOLERANCE = 1e-3
 
 def build_part(layout: Layout, name: str, graph: Graph) -> None:
     """diffusers has scores of options that no emitter knows, so a graph that fails or differs is not kept."""
-    component, _, inner = name.partition(".")
-    module = load_network(layout, component).get_submodule(inner)
+    component, module, kind = name.partition(".")[0], load_part(layout, name), PARTS[name]
     print(f"Building the graph of the {name.replace('.', ' ')}", file=sys.stderr)
     try:
-        _write(PARTS[name], module, graph)
-        _compare(PARTS[name], module, graph)
+        _write(kind, module, graph)
+        compare(kind(module, on_cpu(graph, usable_cores(), kind.spins, is_fused=bool(graph.kernels))), module)
     except OSError:
         raise
     except Exception as error:
@@ -40,6 +39,11 @@ def build_part(layout: Layout, name: str, graph: Graph) -> None:
             path.unlink()
 
 
+def load_part(layout: Layout, name: str) -> Any:
+    component, _, inner = name.partition(".")
+    return load_network(layout, component).get_submodule(inner)
+
+
 def _write(kind: type[Part], module: Any, graph: Graph) -> None:
     with graph.path.with_name(WEIGHTS_FILE).open("wb") as weights:
         writer = GraphWriter(weights)
@@ -48,13 +52,12 @@ def _write(kind: type[Part], module: Any, graph: Graph) -> None:
 
 
 @torch.no_grad()
-def _compare(kind: type[Part], module: Any, graph: Graph) -> None:
-    part = kind(module, graph, usable_cores())
-    with torch.random.fork_rng():
+def compare(part: Part, module: Any, tolerance: float = _TOLERANCE) -> None:
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         arguments = part.sample()
     found, expected = part(**arguments), module(**arguments)
     if not isinstance(expected, torch.Tensor):
         found, expected = found[0], expected[0]
-    if not (found - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+    if not (found - expected).abs().max() <= tolerance * expected.abs().max():
         raise ValueError("the graph's results differ")

@@ -1,6 +1,7 @@
 """Graphs that take and give what the `forward` of their module does, and so can stand in its place."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import onnxruntime
@@ -12,21 +13,62 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 from despina_backends.diffusion.graphs import emitters
 from despina_backends.diffusion.graphs.blocks import Blocks
 from despina_backends.diffusion.graphs.cache import Graph
+from despina_backends.gpu.accelerated import Accelerated
+from despina_backends.gpu.exports import Profile
 from despina_backends.graphs.session import open_session
 
 _LEGACY_END = 2
 """Older CLIP configurations give this as the end token, which is really the last of the vocabulary."""
+_MOST_ROWS = 8
+"""That an engine takes at once."""
+
+Run = Callable[[dict[str, Tensor]], list[Tensor]]
+
+
+def on_cpu(graph: Graph, threads: int, spins: bool, *, is_fused: bool) -> Run:
+    session = open_session(graph.path, threads, graph.kernels, is_fused=is_fused, spins=spins)
+
+    def run(inputs: dict[str, Tensor]) -> list[Tensor]:
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = 4  # A failure is raised, and needs no second report.
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        arrays = {name: value.contiguous().numpy() for name, value in inputs.items()}
+        return [torch.from_numpy(array) for array in session.run(None, arrays, options)]
+
+    return run
+
+
+def on_device(graph: Accelerated) -> Run:
+    """More rows than its engine takes run in turn."""
+    most = graph.export.profiles[0]["rows"][2]
+
+    def run(inputs: dict[str, Tensor]) -> list[Tensor]:
+        shares = zip(*(tensor.split(most) for tensor in inputs.values()), strict=True)
+        results = [graph.run(dict(zip(inputs, share, strict=True))) for share in shares]
+        return [torch.cat([result[name] for result in results], int(name == "states")) for name in results[0]]
+
+    return run
+
+
+def _planes(rows: tuple[int, int, int], *sides: int) -> Profile:
+    least, usual, most = sides
+    return {"rows": rows, "height": (least, usual, most), "width": (least, usual, most)}
 
 
 class Part(ABC):
     emit: ClassVar["staticmethod[[Blocks, Any], None]"]
     spins = False
 
-    def __init__(self, module: Any, graph: Graph, threads: int) -> None:
-        """Only the module's settings are read, never its weights."""
+    def __init__(self, module: Any, run: Run, dtype: torch.dtype = torch.float32) -> None:
+        """Only the module's settings are read, never its weights. Results are of `dtype`."""
         self._module = module
-        is_fused = graph.kernels is not None
-        self._session = open_session(graph.path, threads, graph.kernels, is_fused=is_fused, spins=self.spins)
+        self._graph = run
+        self._dtype = dtype
+
+    @staticmethod
+    @abstractmethod
+    def profile(side: int, longest: int, scale: int) -> Profile:
+        """For latents that usually have `side`, and pictures `scale` times as large."""
 
     @abstractmethod
     def __call__(self, *arguments: Any, **named: Any) -> Any: ...
@@ -36,15 +78,16 @@ class Part(ABC):
         """Small random arguments."""
 
     def _run(self, **inputs: Tensor | None) -> list[Tensor]:
-        run = onnxruntime.RunOptions()
-        run.log_severity_level = 4  # A failure is raised, and needs no second report.
-        run.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        arrays = {name: value.contiguous().numpy() for name, value in inputs.items() if value is not None}
-        return [torch.from_numpy(array) for array in self._session.run(None, arrays, run)]
+        given = {name: value for name, value in inputs.items() if value is not None}
+        return [result.to(self._dtype) for result in self._graph(given)]
 
 
 class Clip(Part):
     emit = staticmethod(emitters.emit_clip)
+
+    @staticmethod
+    def profile(side: int, longest: int, scale: int) -> Profile:
+        return {"rows": (1, 1, 1)}
 
     def __call__(self, input_ids: Tensor, attention_mask: None = None, output_hidden_states: bool = False) -> Any:
         end = self._module.config.eos_token_id
@@ -65,6 +108,10 @@ class Clip(Part):
 class Unet(Part):
     emit = staticmethod(emitters.emit_unet)
     spins = True  # Of its thousand operators, most are short.
+
+    @staticmethod
+    def profile(side: int, longest: int, scale: int) -> Profile:
+        return _planes((1, 2, _MOST_ROWS), 8, side, longest) | {"tokens": (1, 77, 77)}
 
     def __call__(
         self,
@@ -115,10 +162,18 @@ class VaeEncoder(_VaeHalf):
     emit = staticmethod(emitters.emit_vae_encoder)
     _sample_size = (40, 32)
 
+    @staticmethod
+    def profile(side: int, longest: int, scale: int) -> Profile:
+        return _planes((1, 1, 1), min(32, 8 * scale), side * scale, longest * scale)
+
 
 class VaeDecoder(_VaeHalf):
     emit = staticmethod(emitters.emit_vae_decoder)
     _sample_size = (5, 4)
+
+    @staticmethod
+    def profile(side: int, longest: int, scale: int) -> Profile:
+        return _planes((1, 1, 1), 1, side, longest)
 
 
 PARTS: dict[str, type[Part]] = {

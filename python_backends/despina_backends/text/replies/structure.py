@@ -9,7 +9,7 @@ from despina_backends.text.replies.form import ReplyForm
 from despina_backends.text.replies.guide import Guide
 from despina_backends.text.replies.machine import first_state
 from despina_backends.text.replies.parser import ReplyParser
-from despina_backends.text.runner import Logits
+from despina_backends.text.rows import Row, on_host
 from despina_backends.text.vocabulary import Vocabulary
 from despina_wire.events import Delta
 
@@ -31,7 +31,7 @@ class Structure:
     def is_complete(self) -> bool:
         return self._guide is not None and self._guide.is_complete
 
-    def pick(self, logits: Logits, draw: Callable[[Logits], int], between_characters: bool) -> int | None:
+    def pick(self, row: Row, draw: Callable[[Row], int], between_characters: bool) -> int | None:
         """The next token, or `None` if the model has made its calls and wants to go on with anything but another.
 
         Checking one token costs far less than masking all, so the mask is made only when a free draw breaks the
@@ -41,11 +41,12 @@ class Structure:
             self._closing = self._vocabulary.encode_continuation(self._thinking.end)
         if self._closing:
             return self._closing.pop(0)
-        token_id = draw(logits)
+        token_id = draw(row)
         if self._guide is None or self._guide.allows(token_id):
             return token_id
         if self._parser.has_finished_calls:
             return None
+        logits = on_host(row)
         return draw(np.where(self._guide.allowed(len(logits)), logits, -np.inf))
 
     def foreseen(self) -> list[int]:

@@ -1,0 +1,56 @@
+"""TensorRT's engines, each in a `.plan` file beside the export that it was compiled from."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from despina_backends.gpu.driver import Gpu
+from despina_backends.gpu.exports import Export
+from despina_backends.gpu.libraries import Compiler
+from despina_backends.graphs import builder
+from despina_wire.errors import SetupError
+
+
+def plan_path(export: Export, compiler: Compiler, gpu: Gpu | None) -> Path:
+    """With no GPU, TensorRT-RTX compiles for all that it knows."""
+    hardware = f"{gpu.name}-sm{gpu.capability[0]}{gpu.capability[1]}" if gpu else "any"
+    shapes = hashlib.sha256(json.dumps(export.profiles, sort_keys=True).encode()).hexdigest()[:8]
+    return export.folder / re.sub(r"[^\w.-]+", "_", f"{compiler.target}-{compiler.version}-{hardware}-{shapes}.plan")
+
+
+def find_plan(export: Export, compiler: Compiler, gpu: Gpu | None, *, retries: bool = False) -> Path:
+    """Compiles it if need be. A failure is remembered, so that loading does not repeat what preparing has tried."""
+    plan, portable = plan_path(export, compiler, gpu), plan_path(export, compiler, None)
+    if found := next((path for path in (plan, portable) if path.is_file()), None):
+        return found
+    try:
+        with FileLock(plan.with_suffix(".lock")):
+            if not plan.is_file():
+                _compile(export, compiler, gpu, plan, retries)
+    except OSError as error:
+        raise SetupError(f"Cannot write an engine to {export.folder}: {error.strerror}.") from None
+    return plan
+
+
+def _compile(export: Export, compiler: Compiler, gpu: Gpu | None, plan: Path, retries: bool) -> None:
+    partial, failure = plan.with_suffix(".partial"), plan.with_suffix(".failed")
+    if failure.is_file() and not retries:
+        raise SetupError(failure.read_text("utf-8"))
+    failure.unlink(missing_ok=True)
+    print(f"Compiling the {export.name} with {compiler.target} {compiler.version}", file=sys.stderr)
+    try:
+        function = "despina_backends.gpu.compiling:compile_plan"
+        builder.build_in_child(f"the {export.name}'s engine", function, export, compiler, gpu, partial)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.rename(plan)
+    except SetupError as error:
+        failure.write_text(str(error), "utf-8")
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
