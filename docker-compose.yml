@@ -1,13 +1,29 @@
+# For a machine with an NVIDIA GPU. With none: docker compose --file docker-compose.cpu.yml up
 services:
   triton:
     build:
       context: .
       dockerfile: deploy/triton.Dockerfile
-    command: despina serve --triton-only --triton-host 0.0.0.0 --triton-port 8001 --triton-http-port 8002 ${DESPINA_ARGS:-}
+      target: gpu
+    command: >-
+      despina serve --triton-only --triton-host 0.0.0.0 --triton-port 8001 --triton-http-port 8002
+      --checkpoint chat=${DESPINA_CHAT_MODEL:-Qwen/Qwen3-4B-Instruct-2507}
+      --checkpoint vision=${DESPINA_VISION_MODEL:-Qwen/Qwen3-VL-2B-Instruct}
+      --checkpoint transcription=${DESPINA_TRANSCRIPTION_MODEL:-openai/whisper-large-v3-turbo}
+      --checkpoint speech=${DESPINA_SPEECH_MODEL:-rhasspy/piper-voices}
+      --checkpoint embeddings=${DESPINA_EMBEDDINGS_MODEL:-Qwen/Qwen3-Embedding-0.6B}
+      --checkpoint images=${DESPINA_IMAGES_MODEL:-SimianLuo/LCM_Dreamshaper_v7}
+      ${DESPINA_ARGS:-}
     environment:
       - HF_TOKEN
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
     volumes:
       - cache:/cache
+      - engines:/cache/despina/engines
     # Tensors pass between stages through shared memory, and Docker's default of 64 MB is too small.
     shm_size: 4gb
     init: true
@@ -16,14 +32,16 @@ services:
       test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8002/v2/models/control/ready')"]
       interval: 5s
       timeout: 5s
-      # The first start downloads the model and builds its graph.
-      start_period: 30m
+      # The first start downloads the model and compiles its engine.
+      start_period: 2h
 
   frontend:
     build:
       context: .
       dockerfile: deploy/frontend.Dockerfile
-    command: despina serve --frontend-only --host 0.0.0.0 --port 8000 --triton-host triton --triton-port 8001 ${DESPINA_FRONTEND_ARGS:-}
+    command: >-
+      despina serve --frontend-only --host 0.0.0.0 --port 8000 --triton-host triton --triton-port 8001
+      ${DESPINA_FRONTEND_ARGS:-}
     volumes:
       - data:/data
     ports:
@@ -41,4 +59,5 @@ services:
 
 volumes:
   cache:
+  engines:
   data:

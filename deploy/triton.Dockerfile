@@ -1,4 +1,4 @@
-FROM nvcr.io/nvidia/tritonserver:26.10-py3
+FROM nvcr.io/nvidia/tritonserver:26.10-py3 AS base
 
 # gcc compiles our CPU kernels on first use. An environment of our own keeps pip away from the system's packages.
 # Triton's Python stub adopts it, because it is first on the PATH.
@@ -8,8 +8,20 @@ ENV PATH=/opt/despina/bin:$PATH
 
 COPY constraints.txt deploy/requirements-triton.txt /tmp/
 RUN pip install --no-cache-dir --constraint /tmp/constraints.txt --requirement /tmp/requirements-triton.txt
-RUN --mount=target=/source pip install --no-cache-dir --no-deps /source
 
-RUN useradd --create-home despina && install -d -o despina /cache
-USER despina
+# A new volume takes its owner from these folders.
+RUN useradd --create-home --uid 10001 despina \
+    && install --directory --owner despina /cache /cache/despina /cache/despina/engines
 ENV HF_HOME=/cache/huggingface DESPINA_CACHE=/cache/despina
+
+FROM base AS cpu
+RUN --mount=target=/source pip install --no-cache-dir --no-deps /source
+USER 10001
+
+FROM base AS gpu
+COPY deploy/requirements-gpu.txt /tmp/
+# onnxruntime-gpu has the same files as onnxruntime, which Piper brings along.
+RUN pip uninstall --yes onnxruntime \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt --requirement /tmp/requirements-gpu.txt
+RUN --mount=target=/source pip install --no-cache-dir --no-deps /source
+USER 10001

@@ -52,6 +52,22 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_seer(tmp_path_factory):
+    """The same, for a model that sees."""
+    from support.seeing import write_tiny_seer
+
+    return cache(lambda kind: write_tiny_seer(kind, tmp_path_factory.mktemp("tiny") / kind))
+
+
+@pytest.fixture(scope="session")
+def painter(tmp_path_factory):
+    """And for a diffusers pipeline."""
+    from support.painters import write_painter
+
+    return cache(lambda kind: write_painter(kind, tmp_path_factory.mktemp("painters") / kind))
+
+
+@pytest.fixture(scope="session")
 def server():
     """SmolLM2-135M in fp32, where every way to run a request must give the same tokens."""
     with serving(SMALL, "--precision", "fp32") as running:

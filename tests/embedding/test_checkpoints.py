@@ -1,7 +1,6 @@
 """Each kind of checkpoint, against sentence-transformers."""
 
 import json
-import queue
 import shutil
 
 import numpy as np
@@ -12,27 +11,9 @@ from sentence_transformers.sentence_transformer.modules import Dense, Dropout, L
 
 from despina_backends.embedding import network
 from despina_backends.embedding.graph import _build as build_in_a_process
-from despina_backends.embedding.loading import load_embedder
-from despina_backends.embedding.options import EmbedOptions
 from despina_backends.embedding.recipe import POOLINGS, find_recipe
-from despina_wire.embedding_events import Embedded
-from despina_wire.embedding_requests import EmbeddingRequest
 from despina_wire.errors import SetupError
-from despina_wire.events import Done, Failed
-from support.embedders import ENCODERS, WIDTH, write_embedder
-
-TEXTS = ["Hi", "A somewhat longer Sentence, with commas.", "Café, 東京", "Short one.", "word " * 180]
-
-
-def embed(folder):
-    reader, engine = load_embedder(EmbedOptions(checkpoint=str(folder), threads=1))
-    inbox, events = queue.SimpleQueue(), [None]
-    engine.submit(reader.read(EmbeddingRequest(input=TEXTS)), None, inbox.put)
-    while not isinstance(events[-1], Done | Failed):
-        events += inbox.get(timeout=60)
-    engine.close()
-    found = {event.index: np.frombuffer(event.vector, "<f4") for event in events if isinstance(event, Embedded)}
-    return np.stack([found[index] for index in range(len(TEXTS))])
+from support.embedders import ENCODERS, TEXTS, WIDTH, embed, write_embedder
 
 
 def assert_matches(folder, reference):

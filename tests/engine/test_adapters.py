@@ -2,28 +2,15 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 from despina_wire.errors import SetupError
 from despina_wire.sampling import Lora
-from support.checkpoints import load_reference, reference_greedy
+from support.checkpoints import load_reference, reference_greedy, write_adapter
 from support.engines import Run, running_engine
 from support.servers import serving
 
 PROMPT = list(range(500, 540))
 GREEDY = {"max_tokens": 12, "ignore_eos": True}
-
-
-def write_adapter(base, folder, seed, dtype=torch.float32, **config):
-    """Returns PEFT's own model."""
-    torch.manual_seed(seed)
-    config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | config
-    model = get_peft_model(load_reference(base), LoraConfig(**config))
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.to(dtype)
-    model.save_pretrained(folder)
-    return model.float().eval()
 
 
 @pytest.mark.parametrize(("kind", "some"), [("qwen3", ["k_proj", "up_proj"]), ("gpt2", ["c_attn"])])

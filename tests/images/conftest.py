@@ -4,15 +4,9 @@ from functools import cache
 import pytest
 
 from support.checkpoints import SMALL
-from support.painters import write_lora, write_painter
+from support.painters import write_lora
 from support.painting import running_stages
 from support.servers import serving
-
-
-@pytest.fixture(scope="session")
-def painter(tmp_path_factory):
-    """Gives the folder of a tiny random checkpoint."""
-    return cache(lambda kind: write_painter(kind, tmp_path_factory.mktemp("painters") / kind))
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import shutil
 
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -92,3 +93,15 @@ def sentencepiece_tokenizer():
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
+
+
+def write_adapter(base, folder, seed, dtype=torch.float32, **config):
+    """Returns PEFT's own model."""
+    torch.manual_seed(seed)
+    config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | config
+    model = get_peft_model(load_reference(base), LoraConfig(**config))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(folder)
+    return model.float().eval()

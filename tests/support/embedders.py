@@ -1,11 +1,19 @@
 """Tiny random sentence-transformers checkpoints."""
 
+import queue
+
+import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+from despina_backends.embedding.loading import load_embedder
+from despina_backends.embedding.options import EmbedOptions
 from despina_backends.embedding.recipe import find_recipe
+from despina_wire.embedding_events import Embedded
+from despina_wire.embedding_requests import EmbeddingRequest
+from despina_wire.events import Done, Failed
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WIDTH = 32
@@ -40,3 +48,17 @@ def write_embedder(folder, kind="bert", pooling="mean", layers=(), **options):
     modules = [Transformer(str(plain), max_seq_length=200), Pooling(WIDTH, pooling), *layers]
     SentenceTransformer(modules=modules, device="cpu", **options).save(str(folder), create_model_card=False)
     return SentenceTransformer(str(folder), device="cpu")
+
+
+TEXTS = ["Hi", "A somewhat longer Sentence, with commas.", "Café, 東京", "Short one.", "word " * 180]
+
+
+def embed(folder, texts=TEXTS, **options):
+    reader, engine = load_embedder(EmbedOptions(checkpoint=str(folder), threads=1, **options))
+    inbox, events = queue.SimpleQueue(), [None]
+    engine.submit(reader.read(EmbeddingRequest(input=texts)), None, inbox.put)
+    while not isinstance(events[-1], Done | Failed):
+        events += inbox.get(timeout=60)
+    engine.close()
+    found = {event.index: np.frombuffer(event.vector, "<f4") for event in events if isinstance(event, Embedded)}
+    return np.stack([found[index] for index in range(len(texts))])

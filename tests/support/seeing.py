@@ -5,6 +5,7 @@ import queue
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer
@@ -199,3 +200,15 @@ def reference_reply(model, inputs, count=8):
     output = model.generate(**inputs, max_new_tokens=count, **options)
     token_ids = output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
     return token_ids, [float(row[0].log_softmax(-1).max()) for row in output.logits]
+
+
+PARTS = ["Compare ", noise(300, 170), " with", noise(90, 200, seed=1), noise(30, 20, seed=2), "in a few words."]
+
+
+def assert_same_reply(stages, message, inputs, **fields):
+    run = stages.run(message, logprobs=0, **fields)
+    token_ids, logprobs = reference_reply(load_seeing_reference(stages.folder), inputs)
+    assert run.events[0].prompts[0].token_ids == inputs["input_ids"][0].tolist()
+    assert run.token_ids() == token_ids
+    assert [token.logprob for token in run.tokens()] == pytest.approx(logprobs, abs=1e-3)
+    return run

@@ -5,7 +5,7 @@ import pytest
 
 from despina_backends.checkpoint import find_checkpoint
 from despina_backends.vision import tower, tower_build
-from support.seeing import SMOLVLM, running_stages, write_tiny_seer
+from support.seeing import SMOLVLM, running_stages
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,12 +18,6 @@ def towers_built_here():
 @pytest.fixture(scope="session")
 def smolvlm():
     return find_checkpoint(SMOLVLM).folder
-
-
-@pytest.fixture(scope="session")
-def tiny_seer(tmp_path_factory):
-    """Gives the folder of a tiny random checkpoint of a `model_type`."""
-    return cache(lambda kind: write_tiny_seer(kind, tmp_path_factory.mktemp("tiny") / kind))
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,10 @@ from despina_backends.vision.patches import cut_tiles
 from despina_wire.sampling import Lora
 from support.media import filmed
 from support.seeing import (
+    PARTS,
     QWENS,
     asked,
+    assert_same_reply,
     disc,
     load_prompter,
     load_seeing_reference,
@@ -27,17 +29,6 @@ from support.seeing import (
     said,
     smolvlm_inputs,
 )
-
-PARTS = ["Compare ", noise(300, 170), " with", noise(90, 200, seed=1), noise(30, 20, seed=2), "in a few words."]
-
-
-def assert_same_reply(stages, message, inputs, **fields):
-    run = stages.run(message, logprobs=0, **fields)
-    token_ids, logprobs = reference_reply(load_seeing_reference(stages.folder), inputs)
-    assert run.events[0].prompts[0].token_ids == inputs["input_ids"][0].tolist()
-    assert run.token_ids() == token_ids
-    assert [token.logprob for token in run.tokens()] == pytest.approx(logprobs, abs=1e-3)
-    return run
 
 
 def test_smolvlm_answers_as_transformers_does(smolvlm):

@@ -23,6 +23,10 @@ def compile_plan(export: Export, compiler: Compiler, gpu: Gpu | None, plan: Path
     parser = trt.OnnxParser(network, log)
     if not parser.parse(_pinned(export), str(export.graph)):
         raise ValueError(parser.get_error(0).desc())
+    for layer in network:
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            layer.__class__ = trt.IAttentionInputLayer  # The bindings' own way to reach a layer's settings.
+            layer.attention.decomposable = True  # Or a head size with no fused kernel would fail the build.
     config = builder.create_builder_config()
     if gpu and not compiler.needs_gpu:
         config.num_compute_capabilities = 1

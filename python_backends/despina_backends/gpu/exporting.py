@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import onnx
+import onnxruntime
 from numpy.typing import NDArray
 
 from despina_backends.gpu.exports import GRAPH_FILE, MANIFEST_FILE, REFERENCE_FILE, Manifest, Profile, Value
@@ -15,12 +16,15 @@ from despina_backends.machine import usable_cores
 
 Sample = dict[str, NDArray[Any]]
 
+_ERRORS = 3
+
 
 def finish_export(folder: Path, cases: list[tuple[Profile, Sample]], in_place: dict[str, str] | None = None) -> None:
     """Each case is a profile, and inputs within it. Those that are updated in place start as zeros."""
     graph = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph
     inputs = {value.name: _value(value.type.tensor_type) for value in graph.input}
     manifest = Manifest(inputs, [value.name for value in graph.output], [case[0] for case in cases], in_place or {})
+    onnxruntime.set_default_logger_severity(_ERRORS)  # It would warn of each cache that this one run copies.
     session, saved = open_session(folder / GRAPH_FILE, usable_cores(), None, spins=False), Sample()
     for index, (_, sample) in enumerate(cases):
         typed = {name: np.asarray(sample[name], value.dtype) for name, value in inputs.items()}

@@ -49,6 +49,8 @@ class HotPath:
     """The next is tried if one gives wrong results, as it does when half precision overflows."""
     sizes: Profile = field(default_factory=dict)
     """Laid over each of the export's profiles."""
+    ceilings: dict[str, int] = field(default_factory=dict)
+    """Lower the sizes of its last profile."""
 
 
 class Export:
@@ -65,6 +67,9 @@ class Export:
         with reading(self.folder):
             self.manifest = msgspec.json.decode((self.folder / MANIFEST_FILE).read_bytes(), type=Manifest)
         self.profiles = [profile | path.sizes for profile in self.manifest.profiles]
+        for name, ceiling in path.ceilings.items():
+            least, usual, most = self.profiles[-1][name]
+            self.profiles[-1][name] = (least, min(usual, ceiling), min(most, ceiling))
 
     def bounds(self, profile: Profile) -> dict[str, list[tuple[int, ...]]]:
         """Each input's least, usual and most shape."""

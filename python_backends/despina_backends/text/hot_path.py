@@ -27,8 +27,9 @@ def decoder_path(checkpoint: Checkpoint, context_length: int | None) -> HotPath:
     context = device_context(checkpoint, context_length)
     capacity = capacity_for(context)
     sizes = {"capacity": (capacity, capacity, capacity), "length": (1, min(context, 1024), capacity)}
-    exporter = "despina_backends.text.export:export_decoder"
-    return HotPath("decoder", fingerprint(config, checkpoint.weight_files()), exporter, (checkpoint,), ("fp16",), sizes)
+    ceilings = dict.fromkeys(("width", "tokens", "logit_rows"), capacity)  # No chunk of a prompt is wider than a slot.
+    exporter, contents = "despina_backends.text.export:export_decoder", fingerprint(config, checkpoint.weight_files())
+    return HotPath("decoder", contents, exporter, (checkpoint,), ("fp16",), sizes, ceilings)
 
 
 def wanted_path(checkpoint: Checkpoint, options: EngineOptions, placement: Placement) -> HotPath | None:

@@ -16,7 +16,6 @@ class SlotMemory(SlotStore, Protocol):
 
 
 class Runner(Protocol):
-    name: str
     precision: str
     vocab_size: int
     embedding_width: int
@@ -26,6 +25,9 @@ class Runner(Protocol):
     adapters: list[Adapter]
     rows_per_pass: float
     """The rows whose arithmetic takes as long as reading the weights. A pass costs about the hypotenuse of the two."""
+
+    @property
+    def name(self) -> str: ...
 
     @property
     def slots(self) -> SlotMemory: ...

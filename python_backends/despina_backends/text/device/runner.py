@@ -35,11 +35,15 @@ class DeviceRunner:
     """Far fewer than a GPU's arithmetic allows, since a draft widens every row of its step."""
 
     def __init__(self, network: Network, slots: DeviceSlots, adapters: "Sequence[Adapter]" = ()) -> None:
-        self.name, self.precision = network.name, network.precision
+        self.precision = network.precision
         self.vocab_size, self.embedding_width = network.vocab_size, network.embedding_width
         self.slots = slots
         self.adapters = list(adapters)
         self._network = network
+
+    @property
+    def name(self) -> str:
+        return self._network.name
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk]) -> list[list[DeviceRow]]:

@@ -121,6 +121,7 @@ class StaticNetwork:
         expected = model(input_ids=token_ids, use_cache=False).logits[0, -1].float()
         self.vocab_size: int = len(expected)
         model.set_attn_implementation(IMPLEMENTATION)
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None  # It would read tokens on the host.
         try:
             found, windows, host_reads = self._probe(token_ids)
             if windows != _stated_windows(config, len(windows)):
