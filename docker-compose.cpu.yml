@@ -6,6 +6,7 @@ services:
       target: cpu
     command: >-
       despina serve --triton-only --triton-host 0.0.0.0 --triton-port 8001 --triton-http-port 8002
+      --status-port 8003 --log-format json
       ${DESPINA_CHAT_MODEL:+--checkpoint chat=$DESPINA_CHAT_MODEL}
       ${DESPINA_VISION_MODEL:+--checkpoint vision=$DESPINA_VISION_MODEL}
       ${DESPINA_TRANSCRIPTION_MODEL:+--checkpoint transcription=$DESPINA_TRANSCRIPTION_MODEL}

@@ -7,6 +7,7 @@ services:
       target: gpu
     command: >-
       despina serve --triton-only --triton-host 0.0.0.0 --triton-port 8001 --triton-http-port 8002
+      --status-port 8003 --log-format json
       --checkpoint chat=${DESPINA_CHAT_MODEL:-Qwen/Qwen3-4B-Instruct-2507}
       --checkpoint vision=${DESPINA_VISION_MODEL:-Qwen/Qwen3-VL-2B-Instruct}
       --checkpoint transcription=${DESPINA_TRANSCRIPTION_MODEL:-openai/whisper-large-v3-turbo}
@@ -28,8 +29,9 @@ services:
     shm_size: 4gb
     init: true
     restart: unless-stopped
+    stop_grace_period: 35s
     healthcheck:
-      test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8002/v2/models/control/ready')"]
+      test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8003/health/ready')"]
       interval: 5s
       timeout: 5s
       # The first start downloads the model and compiles its engine.
@@ -40,8 +42,11 @@ services:
       context: .
       dockerfile: deploy/frontend.Dockerfile
     command: >-
-      despina serve --frontend-only --host 0.0.0.0 --port 8000 --triton-host triton --triton-port 8001
+      despina serve --frontend-only --host 0.0.0.0 --port 8000 --triton-address triton:8001 --log-format json
       ${DESPINA_FRONTEND_ARGS:-}
+    environment:
+      - DESPINA_API_KEY
+      - DESPINA_STORE
     volumes:
       - data:/data
     ports:
@@ -51,6 +56,7 @@ services:
         condition: service_healthy
     init: true
     restart: unless-stopped
+    stop_grace_period: 35s
     healthcheck:
       test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/health/ready')"]
       interval: 5s

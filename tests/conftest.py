@@ -9,6 +9,7 @@ from despina_backends.graphs import decoder, decoder_build
 from despina_backends.text.model import TextModel
 from despina_backends.text.vocabulary import load_tokenizer
 from support.checkpoints import SMALL, load_reference, write_tiny
+from support.postgres import running_postgres
 from support.servers import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
@@ -78,3 +79,18 @@ def server():
 @pytest.fixture
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def hum(tmp_path_factory):
+    """A folder with a made-up voice."""
+    from support.voices import write_hum
+
+    write_hum((folder := tmp_path_factory.mktemp("voices") / "hum") / "hum.onnx")
+    return folder

@@ -1,9 +1,15 @@
 """Assemble the FastAPI application."""
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from despina_frontend.budget import ByteBudget
+from despina_frontend.edge.access import KeyCheck
+from despina_frontend.edge.deadline import Deadline
+from despina_frontend.edge.draining import Draining
+from despina_frontend.edge.policy import Policy
+from despina_frontend.edge.recording import Recording
 from despina_frontend.errors import handle_errors
 from despina_frontend.files.loader import FileLoader
 from despina_frontend.gateway import Gateway
@@ -13,6 +19,8 @@ from despina_frontend.routes import (
     embeddings,
     generation,
     images,
+    metrics,
+    playground,
     responses,
     speech,
     status,
@@ -42,9 +50,20 @@ def create_app(gateway: Gateway, service: Responses, loader: FileLoader, outputs
     app.state.responses = service
     app.state.loader = loader
     app.state.outputs = outputs
-    app.add_middleware(_PlainPaths)
     app.add_middleware(ByteBudget)
     handle_errors(app)
-    for routes in (generation, responses, images, transcriptions, speech, embeddings, tokens, status, unserved):
+    jobs = (generation, responses, images, transcriptions, speech, embeddings, tokens)
+    for routes in (*jobs, status, metrics, playground, unserved):
         app.include_router(routes.router)
     return app
+
+
+def guarded(app: ASGIApp, policy: Policy) -> ASGIApp:
+    """From the inside out. These stand outside FastAPI, so that its answer to an exception passes them too."""
+    app = Draining(Deadline(app, policy.request_seconds) if policy.request_seconds else app, policy)
+    if policy.api_keys:
+        app = KeyCheck(app, policy.api_keys)
+    if policy.cors_origins:
+        shown = ["x-request-id", "retry-after", "x-should-retry", "content-disposition"]
+        app = CORSMiddleware(app, policy.cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
+    return _PlainPaths(Recording(app))

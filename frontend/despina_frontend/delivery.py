@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from despina_frontend.body import Body
 from despina_frontend.errors import error_body
+from despina_frontend.meters import BROKEN_STREAMS
 from despina_wire.errors import RequestError, failure
 from despina_wire.events import Failed
 
@@ -113,7 +114,7 @@ class FileDelivery(_Watched):
                     await send({"type": "http.response.body", "body": part, "more_body": True})
             except RequestError as error:
                 # A file has no place for an error. Left without its last chunk, it makes the client raise one.
-                _log.warning("A file was cut off: %s", error)
+                _note_break(error.event)
                 return
             await send({"type": "http.response.body"})
 
@@ -136,7 +137,8 @@ class _EventStream:
         except Exception as error:
             if not isinstance(error, RequestError):
                 _log.exception("A stream failed")
-            await self._send_event(self._framing.error(failure(error), self._previous))
+            _note_break(cause := failure(error))
+            await self._send_event(self._framing.error(cause, self._previous))
         finally:
             keeper.cancel()
         await self._send({"type": "http.response.body", "body": self._framing.end})
@@ -160,6 +162,12 @@ class _EventStream:
 
     async def _write(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+def _note_break(cause: Failed) -> None:
+    """The text of a 400 may quote the request."""
+    BROKEN_STREAMS.labels(cause.status).inc()
+    _log.warning("A reply broke off with %d%s", cause.status, f": {cause.message}" if cause.status >= 500 else ".")
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

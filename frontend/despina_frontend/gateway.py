@@ -1,41 +1,55 @@
 """What routes use to reach the models: it chooses them, and owns the open calls."""
 
 import asyncio
+import logging
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 from fastapi import Request
 from msgspec.structs import replace
 
-from despina_frontend.calls import Call, stop_work
+from despina_frontend.calls import Call, Order, Preamble, stop_work
 from despina_frontend.directory import IMAGE_NAMES, Directory, is_alias
-from despina_frontend.holding import hold
+from despina_frontend.meters import OPEN_CALLS, Meter
+from despina_frontend.replicas.pool import Pool
+from despina_frontend.replicas.replica import Replica
 from despina_wire.catalogue import ServedModel
-from despina_wire.client import TritonClient
 from despina_wire.errors import RequestError, unavailable
+from despina_wire.logs import prompt_log
 from despina_wire.requests import ChatRequest, TokenizeRequest
 from despina_wire.sampling import Lora, Sampling
 
 
 class Gateway:
-    def __init__(self, triton_address: str) -> None:
-        self._client = TritonClient(triton_address)
+    def __init__(self, tritons: Iterable[str]) -> None:
+        """Each is HOST:PORT."""
+        self._pool = Pool(tritons)
         self._calls: set[Call] = set()
-        self._directory = Directory(self._client)
+        self._directory = Directory(self._pool)
+        OPEN_CALLS.set_function(lambda: self.open_calls)
+
+    @property
+    def replicas(self) -> list[Replica]:
+        return self._pool.replicas
+
+    @property
+    def open_calls(self) -> int:
+        return len(self._calls)
 
     async def models(self) -> list[ServedModel]:
         await self._directory.refresh()
         return self._directory.models
 
-    async def require_ready(self) -> list[ServedModel]:
-        await self._directory.require_ready()
+    async def require_ready(self, *, wholly: bool = True) -> list[ServedModel]:
+        await self._directory.require_ready(wholly=wholly)
         return self._directory.models
 
-    async def find(self, name: str, job: str) -> ServedModel:
-        """It may not be loaded yet; a call loads it."""
-        return await self._directory.find(name, job)
+    async def find(self, name: str, job: str, beside: ServedModel | None = None) -> ServedModel:
+        """It may not be loaded yet; a call loads it. A request that names none gets one on `beside`'s Triton."""
+        model = await self._directory.find(name, job)
+        return self._directory.able(job, beside)[0] if beside and is_alias(name) else model
 
     async def find_for(self, name: str, request: ChatRequest) -> ServedModel:
         """With pictures, a request that names no model means the first that sees."""
@@ -64,24 +78,32 @@ class Gateway:
             return await self.find(name, "image")
         return painters[0] if painters and not directory.able("chat") else None
 
-    def hold(self, model: ServedModel) -> AbstractAsyncContextManager[str]:
-        """Keeps it loaded over several calls."""
-        return hold(self._directory, [model])
-
-    def start(self, model: ServedModel, request: msgspec.Struct, call_id: str, then: ServedModel | None = None) -> Call:
+    def start(self, model: ServedModel, order: Order, then: ServedModel | None = None) -> Call:
         """For work that may outlive its HTTP request. The caller must close it. `then` takes `model`'s answer."""
+        request = order.request
         if model.parent and isinstance(request, Sampling):
             lora = request.lora or Lora(name=model.id)
-            request = replace(request, lora=replace(lora, other_names=[*lora.other_names, model.id]))
-        models = [*self._path(model, request), *([then] if then else [])]
-        call = Call(self._client, models, hold(self._directory, models), request, call_id)
+            order.request = replace(request, lora=replace(lora, other_names=[*lora.other_names, model.id]))
+        if prompt_log.isEnabledFor(logging.INFO):
+            said = msgspec.json.encode(request, enc_hook=lambda blob: f"({len(blob.data)} bytes)")
+            prompt_log.info("To '%s': %s", model.id, said.decode())
+        places = self._directory.route([*self._path(model, request), *([then] if then else [])], request)
+        call = Call(order, places, Meter((then or model).id))
         self._calls.add(call)
         call.task.add_done_callback(lambda _: self._calls.discard(call))
         return call
 
     @contextmanager
-    def call(self, model: ServedModel, request: msgspec.Struct, then: ServedModel | None = None) -> Iterator[Call]:
-        call = self.start(model, request, uuid.uuid4().hex, then)
+    def call(
+        self,
+        model: ServedModel,
+        request: msgspec.Struct,
+        then: ServedModel | None = None,
+        *,
+        is_live: bool = False,
+        preamble: Preamble | None = None,
+    ) -> Iterator[Call]:
+        call = self.start(model, Order(uuid.uuid4().hex, request, is_live, preamble), then)
         try:
             yield call
         finally:
@@ -90,7 +112,8 @@ class Gateway:
     async def stop_orphan(self, name: str, job: str, call_id: str) -> None:
         """Triton goes on with the calls of a frontend that was killed, until it is told."""
         with suppress(RequestError):
-            await stop_work(self._client, [await self.find(name, job)], call_id)
+            models = [await self.find(name, job)]
+            await asyncio.gather(*(stop_work(each, models, call_id) for each in self.replicas if each.is_up))
 
     async def close(self) -> None:
         """End every open reply with an error, and stop its work."""
@@ -98,7 +121,7 @@ class Gateway:
             call.close(unavailable("The server is shutting down.").event)
         if self._calls:
             await asyncio.wait([call.task for call in self._calls], timeout=3)
-        await self._client.close()
+        await self._pool.close()
 
     def _path(self, model: ServedModel, request: msgspec.Struct) -> list[ServedModel]:
         """The models that the request passes, in order."""
@@ -108,12 +131,12 @@ class Gateway:
         if not isinstance(request, ChatRequest):
             return [model]
         heard = _first_param(request, "audio")
-        before = [self._first("transcription", heard)] if heard else []
-        after = [self._first("speech", "modalities")] if request.speech else []
+        before = [self._first("transcription", heard, model)] if heard else []
+        after = [self._first("speech", "modalities", model)] if request.speech else []
         return [*before, model, *after]
 
-    def _first(self, job: str, param: str) -> ServedModel:
-        if able := self._directory.able(job):
+    def _first(self, job: str, param: str, beside: ServedModel) -> ServedModel:
+        if able := self._directory.able(job, beside):
             return able[0]
         raise RequestError(f"'{param}' needs a model for {job}, and none is served.", param)
 

@@ -4,16 +4,21 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
 
-from despina_frontend.app import create_app
+from despina_frontend.app import create_app, guarded
+from despina_frontend.edge.policy import Policy
 from despina_frontend.files.loader import FileLoader
 from despina_frontend.gateway import Gateway
 from despina_frontend.images.outputs import Outputs
 from despina_frontend.responses.service import Responses
 from despina_frontend.store.store import Store
+
+UNREAD_SECONDS = 600
+"""The kernel drops a connection whose peer takes nothing for this long."""
 
 
 class _Server(uvicorn.Server):
@@ -23,30 +28,45 @@ class _Server(uvicorn.Server):
         yield
 
 
+@dataclass(frozen=True)
+class Frontend:
+    gateway: Gateway
+    policy: Policy
+
+    async def drain(self) -> None:
+        """Returns when its open requests and background responses have ended."""
+        self.policy.is_draining = True
+        while self.policy.open_requests or self.gateway.open_calls:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+
 @asynccontextmanager
 async def run_frontend(
     listener: socket.socket,
-    triton_address: str,
+    tritons: Iterable[str],
     store: Store,
+    policy: Policy,
     media_hosts: Iterable[str] = (),
     output_root: Path | None = None,
-) -> AsyncIterator[Gateway]:
+) -> AsyncIterator[Frontend]:
     loader = FileLoader(media_hosts)
-    gateway = Gateway(triton_address)
+    gateway = Gateway(tritons)
     responses = Responses(gateway, store, loader)
     config = uvicorn.Config(
-        create_app(gateway, responses, loader, Outputs(store, output_root)),
+        guarded(create_app(gateway, responses, loader, Outputs(store, output_root)), policy),
         lifespan="off",
-        log_level="warning",
+        ws="none",
+        log_config=None,
         access_log=False,
         # Longer than clients keep an idle connection, so that we never close one as it is reused.
         timeout_keep_alive=75,
         timeout_graceful_shutdown=2,
     )
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        yield gateway
+        yield Frontend(gateway, policy)
     finally:
         server.should_exit = True
         await gateway.close()

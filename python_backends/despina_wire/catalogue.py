@@ -8,6 +8,20 @@ from despina_wire.events import Described, Failed
 
 LEASE_SECONDS = 30.0
 """A lease that is not renewed for this long lapses, so a frontend that was killed holds nothing."""
+POLL_SECONDS = 1.0
+"""How often a frontend asks for the catalogue."""
+METRICS_QUERY = b'{"metrics":true}'
+"""In place of a lease, it asks for the catalogue with its `metrics`."""
+LOAD_SOCKET_VARIABLE = "DESPINA_LOAD_SOCKET"
+"""Tells stages where to send their `StageLoad`."""
+
+
+class StageLoad(msgspec.Struct):
+    stage: str
+    requests: int
+    running: int
+    waiting: int
+    """These two count sequences in a stage that has slots, and requests elsewhere."""
 
 
 class ServedModel(msgspec.Struct):
@@ -18,13 +32,27 @@ class ServedModel(msgspec.Struct):
     """The stages that must be told when a client leaves."""
     created: int
     loads_at_start: bool = True
-    state: Literal["unloaded", "loading", "loaded", "failed"] = "unloaded"
+    state: Literal["unloaded", "loading", "loaded", "restarting", "failed"] = "unloaded"
     failure: str = ""
-    """Why its last load failed."""
+    """Why its last load failed, or why it is restarting."""
     description: Described | None = None
     """Present once the model has been loaded."""
     parent: str | None = None
     """Set if this is a LoRA adapter: the model that it changes."""
+    deaths: int = 0
+    """When this grows, the requests that it had will never end."""
+    loads: list[StageLoad] = []
+
+    @property
+    def fault(self) -> str:
+        """As a sentence."""
+        verb = "is restarting" if self.state == "restarting" else "cannot load"
+        return f"The model '{self.id}' {verb}: {self.failure.rstrip('.')}." if self.failure else ""
+
+    @property
+    def is_missed(self) -> bool:
+        """Whether it should serve now, and does not. A failure stands while the model is tried again."""
+        return bool(self.failure) and (self.loads_at_start or self.state == "restarting")
 
 
 class Lease(msgspec.Struct):
@@ -43,3 +71,15 @@ class Catalogue(msgspec.Struct):
     granted: str = ""
     """The ensemble for the lease that was sent. Empty while its models load."""
     refused: Failed | None = None
+    is_draining: bool = False
+    """It finishes what it has, and wants no more."""
+    metrics: str = ""
+    """In Prometheus's text form, if they were asked for."""
+
+
+def why_not_ready(catalogue: Catalogue) -> str:
+    if catalogue.is_draining:
+        return "The server is shutting down."
+    if not catalogue.has_started:
+        return "The server is loading its models."
+    return next((model.fault for model in catalogue.models if model.is_missed), "")

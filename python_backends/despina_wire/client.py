@@ -8,9 +8,10 @@ import msgspec
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina_wire import tensors
-from despina_wire.catalogue import Catalogue, Lease
+from despina_wire.catalogue import METRICS_QUERY, Catalogue, Lease
 from despina_wire.errors import unavailable
 from despina_wire.events import Event, decode_events
+from despina_wire.logs import request_id as logged_id
 from despina_wire.packing import Packed, pack
 
 _LENGTH_BYTES = 4
@@ -36,8 +37,15 @@ class TritonClient:
     async def close(self) -> None:
         await self._channel.close()
 
-    async def catalogue(self, lease: Lease | None = None) -> Catalogue:
-        asked = pack(lease) if lease else Packed(b"{}")
+    async def is_live(self) -> bool:
+        try:
+            await self.stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=2)
+        except (grpc.aio.AioRpcError, grpc.aio.UsageError):
+            return False
+        return True
+
+    async def catalogue(self, lease: Lease | None = None, *, with_metrics: bool = False) -> Catalogue:
+        asked = pack(lease) if lease else Packed(METRICS_QUERY if with_metrics else b"{}")
         try:
             response = await self.stub.ModelInfer(_packed_request(tensors.CONTROL_MODEL, "", asked), timeout=5)
         except (grpc.aio.AioRpcError, grpc.aio.UsageError):
@@ -46,7 +54,10 @@ class TritonClient:
 
     def infer(self, model: str, request_id: str, request: msgspec.Struct) -> AsyncIterator[list[Event]]:
         """Each response's events. gRPC can only cancel a whole stream, so each request gets its own."""
-        return self._stream(_packed_request(model, request_id, pack(request)))
+        packed = _packed_request(model, request_id, pack(request))
+        if name := logged_id.get():
+            packed.parameters[tensors.LOG_ID].string_param = name
+        return self._stream(packed)
 
     async def cancel(self, stage: str, request_id: str) -> None:
         """Triton does not pass an ensemble's cancellation on to a running stage, so we tell the stage."""

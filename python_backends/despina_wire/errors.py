@@ -1,11 +1,11 @@
 """The two kinds of error that reach a person: a refused request, and a server that cannot start."""
 
-import logging
 import re
 
 import msgspec
 
 from despina_wire.events import Failed
+from despina_wire.logs import log
 
 
 class SetupError(Exception):
@@ -34,7 +34,7 @@ def failure(error: Exception) -> Failed:
 def logged_failure(error: Exception) -> Failed:
     """As `failure`, and an unexpected exception goes to the log."""
     if not isinstance(error, RequestError):
-        logging.getLogger("despina").error("A request failed", exc_info=error)
+        log.error("A request failed", exc_info=error)
     return failure(error)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
 from despina_wire.errors import RequestError
@@ -15,6 +16,8 @@ from despina_wire.speech_events import Speech
 MAX_MESSAGES = 16384
 MAX_CHOICES = 2048
 """Over all the prompts of one request."""
+MAX_SCHEMA_BYTES = 1 << 20
+"""For the schema of an answer, and for those of all tools together, as compact JSON."""
 
 
 ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}\Z")]
@@ -101,6 +104,10 @@ class ChatRequest(Sampling, kw_only=True, tag_field="job", tag="chat"):
 
     def check(self) -> None:
         super().check()
+        schemas = {"tools": [tool.parameters for tool in self.tools], "response_format": self.response_format}
+        for param, schema in schemas.items():
+            if schema and len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+                raise RequestError(f"'{param}' holds more than {MAX_SCHEMA_BYTES >> 20} MiB of schemas.", param)
         if any(tool.parameters.get("type", "object") != "object" for tool in self.tools):
             raise RequestError("The parameters of all 'tools' must be of type object.", "tools")
         names = [tool.name for tool in self.tools]

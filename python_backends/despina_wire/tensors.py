@@ -21,6 +21,9 @@ CARRY = "carry"
 CARRY_MEDIA = "carry_media"
 """Out of a stage: the next stage's media."""
 
+LOG_ID = "log_id"
+"""No tensor but a parameter, which Triton hands to every step: what logs call the request. A client may choose it."""
+
 CONTROL_MODEL = "control"
 """Takes a lease or `{}` as its `request`, and answers with the `catalogue`."""
 

@@ -22,7 +22,7 @@ def full_disk(monkeypatch):
 async def test_an_upload_that_finds_no_room_on_disk_is_a_429_like_any_other(full_disk):
     app = create_app(None, None, FileLoader([]), None)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://despina") as client:
-        refused = await client.post("/v1/audio/transcriptions", files={"file": bytes(2 << 20)})
+        refused = await client.post("/audio/transcriptions", files={"file": bytes(2 << 20)})
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     error = refused.json()["error"]
     assert error["code"] == "rate_limit_exceeded"

@@ -119,7 +119,7 @@ def test_kill_9_keeps_what_was_acknowledged_and_fails_what_was_cut_off(frontend,
 
 def test_the_default_store_opens_on_first_use_and_keeps_a_failure_at_shutdown(frontend, tmp_path):
     environment, path = os.environ | {"XDG_DATA_HOME": str(tmp_path)}, tmp_path / "despina/responses.sqlite3"
-    with frontend(env=environment) as first:
+    with frontend("--drain-seconds", 0, env=environment) as first:
         first.client.responses.create(**SHORT, store=False)
         assert not path.exists()
         old = first.client.responses.create(**SHORT)

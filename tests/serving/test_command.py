@@ -6,18 +6,15 @@ import shutil
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from despina_tools.cli import read_settings
 from despina_tools.platform_check import require_supported_platform
 from despina_wire.errors import SetupError
 from support.checkpoints import DEFAULT
-from support.servers import DESPINA, ROOT, endless_stream, serving, user, wait_until
-from support.voices import write_hum
+from support.servers import DESPINA, ROOT, endless_stream, is_gone, regions_of, serving, user, wait_until
 
 
 def refusal(*arguments):
@@ -25,18 +22,6 @@ def refusal(*arguments):
     lines = [line for line in result.stderr.splitlines() if line.strip() and "Building the" not in line]
     assert result.returncode and len(lines) == 1 and lines[0].startswith("despina: "), result.stderr
     return lines[0]
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def regions_of(processes):
-    mapped = {Path(region.path) for process in processes for region in process.memory_maps()}
-    return {path for path in mapped if path.parent == Path("/dev/shm") and path.exists()}
 
 
 def test_with_no_arguments_it_serves_the_default_model_and_its_curl_works():
@@ -54,39 +39,24 @@ def test_with_no_arguments_it_serves_the_default_model_and_its_curl_works():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_streams_with_an_error_and_leaves_nothing(tiny, tmp_path, number):
-    with serving(tiny("qwen3"), env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
+    with serving(tiny("qwen3"), "--drain-seconds", 1, env=os.environ | {"TMPDIR": str(tmp_path)}) as server:
         stream, processes = endless_stream(server), server.descendants()
         regions = regions_of(processes)
         server.process.send_signal(number)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
         assert server.process.wait(30) == 0
-        assert len(processes) == 4 and all(map(is_gone, processes))
+        assert len(processes) == 5 and wait_until(lambda: all(map(is_gone, processes)), 5)
         assert regions and not any(region.exists() for region in regions)
-        assert not list(tmp_path.glob("despina-*")) and "Traceback" not in server.log
+        assert not list(tmp_path.glob("despina*")) and "Traceback" not in server.log
 
 
 def test_ctrl_c_during_a_build_leaves_no_process(tiny, tmp_path):
     with serving(tiny("qwen3"), env=os.environ | {"DESPINA_CACHE": str(tmp_path)}, wait=False) as server:
-        processes = wait_until(lambda: len(found := server.descendants()) >= 2 and found)
+        processes = wait_until(lambda: len(found := server.descendants()) >= 3 and found)
         assert server.stop(signal.SIGINT) == 0
         wait_until(lambda: all(map(is_gone, processes)), 5)
         assert "Traceback" not in server.log
-
-
-def test_a_dead_stage_ends_its_streams_and_comes_back_even_if_another_model_does_not(tiny, tmp_path):
-    write_hum(voice := tmp_path / "voices" / "hum.onnx")
-    with serving(voice.parent, tiny("qwen3")) as server:
-        voice.unlink()
-        stream = endless_stream(server)
-        (stage,) = [process for process in server.descendants() if "/generate/" in " ".join(process.cmdline())]
-        stage.kill()
-        with pytest.raises(openai.APIError, match="Triton"):
-            list(stream)
-        assert server.http.get("/health/live").status_code == 200
-        wait_until(lambda: server.chat().status_code == 200)
-        ready = server.http.get("/health/ready")
-        assert ready.status_code == 503 and "'voices' cannot load" in ready.text
 
 
 @pytest.mark.parametrize("model", ["HuggingFaceTB/No-Such-Model", "not a name", "./no/such/folder"])

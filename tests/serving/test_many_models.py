@@ -45,12 +45,6 @@ def states(server):
     return {model.id: model.state for model in server.client.models.list()}
 
 
-def stages(server):
-    """Each loaded stage with its process, whose first argument is the path of its model.py."""
-    stubs = [process for process in server.descendants() if "stub" in process.cmdline()[0]]
-    return sorted((process.cmdline()[1].split("/")[-3], process.pid) for process in stubs)
-
-
 def speak(server, text):
     return server.client.audio.speech.create(model="tts-1", voice="alloy", input=text).content
 
@@ -74,7 +68,7 @@ def test_speech_is_transcribed_back_to_its_words(many):
 def test_a_spoken_question_gets_the_right_spoken_answer_from_the_stages_that_were_loaded(many):
     question = speak(many, "What is the capital of France?")
     assert "france" in words_of(hear(many, question))
-    before = stages(many)
+    before = many.stages()
     part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(question).decode(), "format": "mp3"}}
     reply = many.client.chat.completions.create(
         model="default",
@@ -88,7 +82,7 @@ def test_a_spoken_question_gets_the_right_spoken_answer_from_the_stages_that_wer
     assert "paris" in words_of(hear(many, base64.b64decode(reply.choices[0].message.audio.data)))
     passed = [stage["name"] for stage in reply.model_extra["metrics"]["stage_metrics"]]
     assert passed == ["hear", "prompt", "generate", "speak"]
-    assert stages(many) == before
+    assert many.stages() == before
     assert triton.InferenceServerClient(many.triton).is_model_ready("transcription--then--chat--then--speech")
 
 

@@ -26,7 +26,7 @@ def test_the_least_recently_used_idle_model_is_unloaded(tiny, tmp_path):
             for name in "aca":
                 assert server.complete(model=name).json()["choices"] == answer
                 assert loaded(server) == {name, "b"}
-        assert len(server.descendants()) == 2 + 2 * 2  # Triton, the control model, and two stages of two models.
+        assert len(server.stages()) == 2 + 2 * 2  # Triton, the control model, and two stages of two models.
         assert server.http.get("/health/ready").status_code == 200 and "Traceback" not in server.log
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 DESPINA = str(Path(sys.executable).with_name("despina"))
@@ -24,12 +25,12 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.05):
     """The deadline only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 
@@ -63,7 +64,7 @@ class Server:
     def wait_until_ready(self):
         wait_until(lambda: "Despina is ready" in self.log or self.process.poll() is not None, 500)
         assert self.process.poll() is None, self.log
-        self.triton = re.search(r"gRPC is at ([\d.:]+)", self.log)[1]
+        self.triton = re.search(r"gRPC is at ([\w.:]+)", self.log)[1]
         if url := re.search(r"ready at (\S+)/v1", self.log):
             self.url = url[1]
             self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
@@ -71,6 +72,26 @@ class Server:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stages(self):
+        """Each stage's process, and Triton's as `tritonserver`."""
+        found = {}
+        for process in self.descendants():
+            with suppress(psutil.NoSuchProcess, IndexError):
+                program, first, *_ = [*process.cmdline(), "", ""]
+                if program.endswith("tritonserver") or first.endswith("/model.py"):
+                    found[first.split("/")[-3] if "stub" in program else "tritonserver"] = process
+        return found
+
+    def status(self, path="/health/ready"):
+        return self.http.get(path).status_code
+
+    def metric(self, name, **labels):
+        """Summed over the samples that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [each for family in families for each in family.samples if each.name == name]
+        assert samples, name
+        return sum(each.value for each in samples if each.labels.items() >= labels.items())
 
     def chat(self, text="Hello!", **fields):
         body = {"messages": user(text), "temperature": 0, "max_tokens": 8} | fields
@@ -95,9 +116,21 @@ def launch(*command, wait=True, **options):
             yield server
         finally:
             with suppress(subprocess.TimeoutExpired):
-                server.stop()
+                server.stop(signal.SIGINT)
             process.kill()
 
 
 def serving(*arguments, **options):
     return launch(DESPINA, "serve", "--port", 0, *arguments, **options)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def regions_of(processes):
+    mapped = {Path(region.path) for process in processes for region in process.memory_maps()}
+    return {path for path in mapped if path.parent == Path("/dev/shm") and path.exists()}

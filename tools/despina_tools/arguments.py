@@ -55,3 +55,24 @@ def assignment(text: str) -> tuple[str, str]:
     if not (name and value):
         raise argparse.ArgumentTypeError(f"'{text}' is not ENSEMBLE=MODEL")
     return name, value
+
+
+def host_and_port(text: str) -> str:
+    match = re.fullmatch(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", text)
+    if not (match and 0 < int(match[1]) < 65536):
+        raise argparse.ArgumentTypeError(f"'{text}' is not HOST:PORT")
+    return text
+
+
+def origin(text: str) -> str:
+    """As a browser sends it."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", plain := text.lower().rstrip("/")):
+        raise argparse.ArgumentTypeError(f"'{text}' is not * or an origin, such as https://chat.example.com")
+    return plain
+
+
+def api_key(text: str) -> str:
+    """The error does not show it."""
+    if not re.fullmatch(r"[!-~]+", key := text.strip()):
+        raise argparse.ArgumentTypeError("an API key is not empty, and has only ASCII with no spaces")
+    return key

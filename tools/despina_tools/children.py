@@ -3,25 +3,36 @@
 import asyncio
 import os
 import signal
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
-_TETHER = Path(__file__).with_name("tether.py")
+_TETHER = 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec "$@" 3<&-'
+"""Becomes the command, and leaves a shell that kills their group when its input ends, as it does if we are killed."""
 
 
 @asynccontextmanager
 async def child(*command: str, **options: Any) -> AsyncIterator[asyncio.subprocess.Process]:
     """It gets a process group of its own, so Ctrl-C reaches only us, and its whole group is killed at the end."""
-    tethered = [sys.executable, "-I", "-S", str(_TETHER), str(os.getpid()), *command]
-    process = await asyncio.create_subprocess_exec(
-        *tethered, stdin=asyncio.subprocess.DEVNULL, start_new_session=True, **options
-    )
+    far_end, near_end = os.pipe()
     try:
-        yield process
+        process = await asyncio.create_subprocess_exec(
+            "/bin/sh", "-c", _TETHER, "tether", *command, stdin=far_end, start_new_session=True, **options
+        )
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+        os.close(far_end)
+        os.close(near_end)
+
+
+async def lines_of(stream: asyncio.StreamReader) -> AsyncIterator[str]:
+    while True:
+        with suppress(ValueError):  # A line of more than 64 KiB.
+            if not (line := await stream.readline()):
+                return
+            yield line.decode(errors="replace")

@@ -2,25 +2,39 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec.structs import asdict
 
 from despina_backends.diffusion.options import DiffusionOptions
 from despina_backends.gpu.options import Precision
 from despina_backends.text.options import EngineOptions
-from despina_tools.arguments import Parser, assignment, device, flag, folder, size, whole
+from despina_tools.arguments import (
+    Parser,
+    api_key,
+    assignment,
+    device,
+    flag,
+    folder,
+    host_and_port,
+    origin,
+    size,
+    whole,
+)
 from despina_tools.platform_check import require_supported_platform
 from despina_tools.settings import Settings
 from despina_wire.errors import SetupError
+from despina_wire.logs import configure_logs, is_json, log
 
 _COMMANDS = {
     "build": "export a model, and compile it with TensorRT",
     "bench": "measure a server's latency and throughput",
+    "soak": "load a server on this machine, and look for faults and leaks",
     "doctor": "check what Despina needs of this machine",
 }
 """These read their own flags."""
@@ -50,6 +64,10 @@ _PARAMETERS = (
     *_NUMERIC_PARAMETERS,
 )
 _REPOSITORY_FLAGS = ("models", "model_repository", "checkpoint", "device", "lora")
+_FRONTEND_FLAGS = (
+    *("host", "port", "store", "store_days", "allow_media_host", "output_root"),
+    *("api_key", "cors_origin", "request_timeout"),
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -72,6 +90,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     serve.add_argument("--output-root", type=folder, metavar="DIR", help="let requests save pictures under it")
 
+    operation = serve.add_argument_group("operation")
+    operation.add_argument(
+        "--api-key", action="append", type=api_key, metavar="KEY", help="require one (default: from DESPINA_API_KEY)"
+    )
+    operation.add_argument("--cors-origin", action="append", type=origin, metavar="ORIGIN", help="let its pages call")
+    seconds: dict[str, Any] = {"type": whole(0), "metavar": "SECONDS"}
+    operation.add_argument("--request-timeout", **seconds, help=f"(default: {Settings.request_timeout}; 0: none)")
+    operation.add_argument("--drain-seconds", **seconds, help=f"after SIGTERM (default: {Settings.drain_seconds})")
+    operation.add_argument("--log-format", choices=["text", "json"], help="json also logs each request (default: text)")
+    operation.add_argument("--log-prompts", action="store_true", help="log what requests say")
+
     triton = serve.add_argument_group("Triton")
     form = triton.add_mutually_exclusive_group()
     form.add_argument("--triton-only", action="store_true", help="run Triton and its supervisor, with no API")
@@ -79,6 +108,10 @@ def build_parser() -> argparse.ArgumentParser:
     triton.add_argument("--triton-host", metavar="HOST", help="where Triton listens (default: 127.0.0.1)")
     triton.add_argument("--triton-port", type=_PORT, metavar="PORT", help="its gRPC port (default: a free one)")
     triton.add_argument("--triton-http-port", type=_PORT, metavar="PORT", help="its HTTP port (default: a free one)")
+    triton.add_argument(
+        "--triton-address", action="append", type=host_and_port, metavar="HOST:PORT", help="one of several to use"
+    )
+    triton.add_argument("--status-port", type=whole(1, 65535), metavar="PORT", help="for a Triton's probes and metrics")
     triton.add_argument("--verbose", action="store_true", help="show all of Triton's log")
 
     models = serve.add_argument_group("models")
@@ -112,21 +145,40 @@ def read_settings(arguments: list[str] | None = None) -> Settings:
     parsed = vars(build_parser().parse_args(arguments))
     given = {name: value for name, value in parsed.items() if value not in (None, []) and value is not False}
     del given["command"]
-    if "frontend_only" in given:
-        _refuse(
-            given,
-            "frontend_only",
-            (*_REPOSITORY_FLAGS, "triton_http_port", "verbose", "memory_budget", *_PARAMETERS),
-        )
-        if not given.get("triton_port"):
-            raise SetupError("--frontend-only needs --triton-port, the gRPC port of the Triton to use.")
-    if "triton_only" in given:
-        _refuse(given, "triton_only", ("host", "port", "store", "store_days", "allow_media_host", "output_root"))
+    _check_form(given)
+    if "triton_only" not in given:
+        given = _from_environment() | given
     values = {name: given.pop(name) for name in _PARAMETERS if name in given}
     parameters = {name: "true" if value is True else str(value) for name, value in values.items()}
     devices = dict(given.pop("device", ()))
     parameters |= {"device": devices.pop("")} if "" in devices else {}
     return Settings(parameters=parameters, devices=devices, checkpoints=dict(given.pop("checkpoint", ())), **given)
+
+
+def _check_form(given: dict[str, object]) -> None:
+    if "frontend_only" in given:
+        own = ("triton_http_port", "status_port", "verbose", "memory_budget")
+        _refuse(given, "frontend_only", (*_REPOSITORY_FLAGS, *own, *_PARAMETERS))
+        if "triton_address" in given:
+            _refuse(given, "triton_address", ("triton_host", "triton_port"))
+        elif not given.get("triton_port"):
+            raise SetupError("--frontend-only needs --triton-address or --triton-port, for the gRPC of its Triton.")
+    elif "triton_address" in given:
+        raise SetupError("--triton-address needs --frontend-only.")
+    if "triton_only" in given:
+        _refuse(given, "triton_only", _FRONTEND_FLAGS)
+    elif "status_port" in given:
+        raise SetupError("--status-port needs --triton-only; the API has the same routes.")
+
+
+def _from_environment() -> dict[str, Any]:
+    """Secrets, which a command line would show to every user. No child inherits them."""
+    listed, store = os.environ.pop("DESPINA_API_KEY", ""), os.environ.pop("DESPINA_STORE", "")
+    try:
+        keys = [api_key(key) for key in re.findall(r"[^,\s]+", listed) or [""] * bool(listed)]
+    except argparse.ArgumentTypeError as error:
+        raise SetupError(f"DESPINA_API_KEY cannot be used: {error}.") from None
+    return {"api_key": keys, "store": store or None}
 
 
 def _refuse(given: dict[str, object], form: str, names: tuple[str, ...]) -> None:
@@ -137,6 +189,7 @@ def _refuse(given: dict[str, object], form: str, names: tuple[str, ...]) -> None
 
 def _serve() -> None:
     settings = read_settings()
+    configure_logs(settings.log_format, settings.log_prompts)
     if not settings.frontend_only:
         require_supported_platform()
     # gRPC reads these on import. Our children all exec, so its handlers for fork only make noise.
@@ -150,10 +203,12 @@ def _serve() -> None:
 def main() -> None:
     try:
         if sys.argv[1:] and (name := sys.argv[1]) in _COMMANDS:
-            module = import_module(f"despina_tools.{name}{'.command' if name == 'bench' else ''}")
+            module = import_module(f"despina_tools.{name}{'.command' if name in ('bench', 'soak') else ''}")
             sys.exit(getattr(module, name)(sys.argv[2:]))
         _serve()
     except SetupError as error:
-        sys.exit(f"despina: {error}")
+        if is_json():
+            log.error("%s", error)
+        sys.exit(1 if is_json() else f"despina: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

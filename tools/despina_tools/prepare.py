@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 
 from despina_backends.prepared import Prepared
-from despina_tools.children import child
+from despina_tools.children import child, lines_of
 from despina_wire.errors import SetupError
+from despina_wire.logs import is_json, relay
 
 
 async def find_kind(source: str) -> str:
@@ -26,12 +27,20 @@ async def prepare(source: str, jobs: list[str], parameters: dict[str, str]) -> P
 
 async def _in_child(function: str, source: str, *arguments: object) -> str:
     command = [sys.executable, "-P", "-m", "despina_tools.prepare", function, json.dumps([source, *arguments])]
-    async with child(*command, stdout=asyncio.subprocess.PIPE) as process:
-        output, _ = await process.communicate()
+    pipe = asyncio.subprocess.PIPE
+    async with child(*command, stdout=pipe, stderr=pipe if is_json() else None) as process:
+        assert process.stdout is not None
+        output, _, _ = await asyncio.gather(process.stdout.read(), _relay(process.stderr), process.wait())
     answer = output.decode(errors="replace").strip().rpartition("\n")[2]
     if process.returncode:
         raise SetupError(answer or f"Preparing '{source}' ended with status {process.returncode}.")
     return answer
+
+
+async def _relay(stream: asyncio.StreamReader | None) -> None:
+    if stream:
+        async for line in lines_of(stream):
+            relay(line, "prepare")
 
 
 def _main(function: str, arguments: list[Any]) -> None:

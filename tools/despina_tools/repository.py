@@ -64,6 +64,10 @@ class Entry:
         return str(self.config.name).partition("--")[0]
 
     @property
+    def is_python(self) -> bool:
+        return bool(self.config.backend == "python")
+
+    @property
     def options(self) -> Any:
         return _OPTIONS.get(self.kind)
 

@@ -1,7 +1,6 @@
 """Load models when they are needed, and unload idle ones to keep within the memory budget."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -12,6 +11,7 @@ from despina_tools.loader import Loader
 from despina_tools.shelf import Shelf
 from despina_wire.catalogue import Lease, ServedModel
 from despina_wire.errors import RequestError, SetupError, unavailable
+from despina_wire.logs import log
 
 _RETRY_SECONDS = 3
 """How long a failure is the answer, before a request may try again."""
@@ -32,6 +32,8 @@ class Residency:
         self._joined: dict[tuple[str, ...], str] = {}
         self._tasks: dict[tuple[str, ...], asyncio.Task[None]] = {}
         self._failures: dict[tuple[str, ...], tuple[str, float]] = {}
+        self._withdrawn: set[str] = set()
+        """Those that have died. Only `reload` brings them back."""
 
     def grant(self, lease: Lease) -> str:
         """The ensemble for the lease, or nothing yet. It never waits: loading goes on in the background."""
@@ -50,7 +52,7 @@ class Residency:
 
     async def load(self, model: ServedModel) -> None:
         """A model that only found no room has not failed, so the server stays ready."""
-        model.state = "loading"
+        model.state = "restarting" if model.state == "restarting" else "loading"
         try:
             needed = await self._shelf.prepare(model)
             give_up = time.monotonic() + _ROOM_WAIT_SECONDS
@@ -69,6 +71,25 @@ class Residency:
         with suppress(RequestError):  # It has only just failed.
             self._start((model.ensemble,))
             await self._tasks[model.ensemble,]
+
+    def withdraw(self, model: ServedModel, cause: str) -> None:
+        """Frontends end its requests when they see this."""
+        model.state, model.failure, model.loads = "restarting", cause, []
+        model.deaths += 1
+        self._withdrawn.add(model.ensemble)
+
+    async def clear_away(self, model: ServedModel) -> None:
+        """All its stages go, since the requests that died with one would keep Triton from ever ending the others."""
+        async with self._lock:
+            for names in [names for names in self._joined if model.ensemble in names]:
+                await self._loader.discard(self._joined.pop(names))
+            await self._loader.discard(model.ensemble)
+
+    async def reload(self, model: ServedModel) -> None:
+        with suppress(SetupError):  # Its `failure` has the cause.
+            await self.load(model)
+        if model.state != "failed":
+            self._withdrawn.discard(model.ensemble)
 
     async def keep_mending(self) -> NoReturn:
         """A failed model that loads at the start makes the server unready, so no request may come to try it again."""
@@ -91,9 +112,11 @@ class Residency:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         for model in self._shelf.models.values():
-            model.state = "unloaded"
+            model.state, model.loads = "unloaded", []
 
     def _start(self, names: tuple[str, ...]) -> None:
+        if names[0] in self._withdrawn:
+            raise unavailable(self._shelf.models[names[0]].fault)
         failure, until = self._failures.get(names, ("", 0))
         if time.monotonic() < until:
             raise unavailable(failure)
@@ -106,7 +129,7 @@ class Residency:
             await work
         except (SetupError, OSError) as error:
             failure = f"The model '{' + '.join(self._shelf.models[name].id for name in names)}' cannot load: {error}"
-            print(f"despina: {failure}", file=sys.stderr)
+            log.warning("%s", failure)
             self._failures[names] = (failure, time.monotonic() + _RETRY_SECONDS)
         finally:
             del self._tasks[names]
@@ -127,14 +150,14 @@ class Residency:
             try:
                 description = await self._loader.describe(model.ensemble)
             except (SetupError, RequestError):
-                await self._loader.unload(model.ensemble)
+                await self._loader.discard(model.ensemble)
                 raise
             model.state, model.failure, model.description = "loaded", "", description
             jobs = dict.fromkeys([*model.jobs, *description.more_jobs])
             model.jobs = [job for job in jobs if job not in description.lacks_jobs]
             for part in description.runs_on:
                 place = f"{part.name} runs on {part.runner} ({part.device}, {part.precision})"
-                print(f"{model.id}: {place}{f': {part.note}' if part.note else ''}.", flush=True)
+                log.info("%s: %s%s.", model.id, place, f": {part.note}" if part.note else "")
             return True
 
     async def _make_room(self, needed: int, spare: int = 0) -> bool:
@@ -148,8 +171,8 @@ class Residency:
         return True
 
     async def _unload(self, model: ServedModel) -> None:
-        model.state = "unloaded"
-        print(f"despina: Unloading '{model.id}', to keep within the memory budget.", file=sys.stderr)
+        model.state, model.loads = "unloaded", []
+        log.warning("Unloading '%s', to keep within the memory budget.", model.id)
         for names in [names for names in self._joined if model.ensemble in names]:
             await self._loader.unload(self._joined.pop(names))
         await self._loader.unload(model.ensemble)

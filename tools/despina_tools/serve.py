@@ -1,77 +1,94 @@
 """`despina serve`: the supervisor, the frontend, or both, until a signal comes."""
 
 import asyncio
-import json
-import shlex
 import signal
 import socket
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 import uvloop
 
+from despina_tools.announcing import announce_api, announce_triton, warn_of_exposure
 from despina_tools.ports import address, listen
 from despina_tools.settings import Settings
-from despina_wire.catalogue import ServedModel
-from despina_wire.errors import RequestError
+from despina_wire.logs import log
 
-if TYPE_CHECKING:
-    from despina_frontend.gateway import Gateway
-
-_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "chat": ("chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}),
-    "completion": ("completions", {"prompt": "Hello"}),
-    "speech": ("audio/speech", {"input": "Hello!", "voice": "alloy"}),
-    "image": ("images/generations", {"prompt": "A lighthouse at dawn", "response_format": "url"}),
-    "embedding": ("embeddings", {"input": "Hello"}),
-}
+_Drain = Callable[[], Coroutine[Any, Any, None]]
 
 
 def serve(settings: Settings) -> None:
     # Ports come first: a busy one should not cost a download.
     listener = None if settings.triton_only else listen(settings.host, settings.port, "--port")
-    if not settings.frontend_only:
-        with (
-            listen(settings.triton_host, settings.triton_port, "--triton-port") as grpc,
-            listen(settings.triton_host, settings.triton_http_port, "--triton-http-port") as http,
-        ):
-            settings = replace(settings, triton_port=grpc.getsockname()[1], triton_http_port=http.getsockname()[1])
-    uvloop.run(_serve(settings, listener))
+    status = listen(settings.triton_host, settings.status_port, "--status-port") if settings.status_port else None
+    warn_of_exposure(settings, listener)
+    uvloop.run(_serve(settings if settings.frontend_only else _with_triton_ports(settings), listener, status))
 
 
-async def _serve(settings: Settings, listener: socket.socket | None) -> None:
+def _with_triton_ports(settings: Settings) -> Settings:
+    wanted = [
+        (settings.triton_host, settings.triton_port, "--triton-port"),
+        (settings.triton_host, settings.triton_http_port, "--triton-http-port"),
+        ("127.0.0.1", 0, ""),
+    ]
+    with ExitStack() as stack:
+        grpc, http, metrics = (stack.enter_context(listen(*each)).getsockname()[1] for each in wanted)
+    return replace(settings, triton_port=grpc, triton_http_port=http, triton_metrics_port=metrics)
+
+
+async def _serve(settings: Settings, listener: socket.socket | None, status: socket.socket | None) -> None:
     """Each form imports only its own half, since each container has only its own requirements."""
-    stop = asyncio.Event()
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    triton = address(settings.triton_host, settings.triton_port)
-    ends: list[asyncio.Task[object]] = [asyncio.create_task(stop.wait())]
+            asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    tritons = settings.triton_address or [address(settings.triton_host, settings.triton_port)]
+    ends: list[asyncio.Task[object]] = []
     async with AsyncExitStack() as stack:
+
+        def start(work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
+            stack.push_async_callback(_cancel, task := asyncio.create_task(work))
+            return task
+
         if listener is not None:  # Before the models, for the same reason as the ports.
             from despina_frontend.store.store import open_store
 
             store = await stack.enter_async_context(open_store(settings.store, settings.store_days))
         if not settings.frontend_only:
+            from despina_tools.status import serve_status
             from despina_tools.supervisor import Supervisor
 
             supervisor = Supervisor(settings)
-            ends.append(asyncio.create_task(supervisor.run()))
-            stack.push_async_callback(_cancel, ends[-1])
+            ends.append(start(supervisor.run()))
+            if status:
+                stack.callback((await serve_status(status, supervisor)).close)
         if listener is None:
-            announcing = asyncio.create_task(_announce_triton(supervisor.started, triton))
+            drain: _Drain = supervisor.drain
+            start(announce_triton(supervisor.started, tritons[0]))
         else:
+            from despina_frontend.edge.policy import Policy
             from despina_frontend.server import run_frontend
 
-            frontend = run_frontend(listener, triton, store, settings.allow_media_host, settings.output_root)
-            gateway = await stack.enter_async_context(frontend)
-            url = f"http://{address(settings.host, listener.getsockname()[1])}"
-            announcing = asyncio.create_task(_announce_api(gateway, url, triton))
-        stack.push_async_callback(_cancel, announcing)
+            policy = Policy(settings.api_key, settings.cors_origin, settings.request_timeout)
+            running = run_frontend(listener, tritons, store, policy, settings.allow_media_host, settings.output_root)
+            frontend = await stack.enter_async_context(running)
+            drain, url = frontend.drain, f"http://{address(settings.host, listener.getsockname()[1])}"
+            start(announce_api(frontend.gateway, url, tritons, bool(settings.api_key)))
         if settings.frontend_only:
-            print(f"Waiting for Triton at {triton}", flush=True)
+            log.info("Waiting for Triton at %s", ", ".join(tritons))
+        ends.append(start(_until_stopped(signals, drain, settings.drain_seconds)))
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def _until_stopped(signals: asyncio.Queue[int], drain: _Drain, seconds: int) -> None:
+    """SIGTERM drains. Any other signal, or a second one, stops at once."""
+    if await signals.get() == signal.SIGTERM and seconds:
+        log.info("Finishing open requests, for at most %d s.", seconds)
+        tasks = [asyncio.create_task(drain()), asyncio.create_task(signals.get())]
+        await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
 
 
 async def _cancel(task: asyncio.Task[object]) -> None:
@@ -79,30 +96,3 @@ async def _cancel(task: asyncio.Task[object]) -> None:
     task.cancel()
     with suppress(asyncio.CancelledError):
         await task
-
-
-async def _announce_triton(started: asyncio.Event, triton: str) -> None:
-    await started.wait()
-    print(f"Despina is ready: Triton's gRPC is at {triton}", flush=True)
-
-
-async def _announce_api(gateway: "Gateway", url: str, triton: str) -> None:
-    while True:
-        with suppress(RequestError):
-            models = await gateway.require_ready()
-            break
-        await asyncio.sleep(0.1)
-    print(
-        f"Despina is ready at {url}/v1 with {', '.join(model.id for model in models)} (Triton's gRPC is at {triton})\n"
-        f"  {_example(url, models[0])}",
-        flush=True,
-    )
-
-
-def _example(url: str, model: ServedModel) -> str:
-    job = model.jobs[0]
-    if job == "transcription":
-        return f"curl {url}/v1/audio/transcriptions -F {shlex.quote(f'model={model.id}')} -F file=@speech.wav"
-    route, fields = _EXAMPLES.get(job, _EXAMPLES["chat"])
-    body = shlex.quote(json.dumps({"model": model.id, **fields}))
-    return f"curl {url}/v1/{route} -H 'Content-Type: application/json' -d {body}{' -o hello.mp3' * (job == 'speech')}"

@@ -3,6 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from despina_frontend.edge.policy import REQUEST_SECONDS
+
+DRAIN_SECONDS = 25
+"""Within the 30 that Kubernetes allows by default."""
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -29,6 +34,16 @@ class Settings:
     triton_host: str = "127.0.0.1"
     triton_port: int = 0
     triton_http_port: int = 0
+    triton_metrics_port: int = 0
+    triton_address: list[str] = field(default_factory=list)
+    """Each is HOST:PORT, where the host may stand for several Tritons."""
+    status_port: int = 0
+    api_key: list[str] = field(default_factory=list, repr=False)
+    cors_origin: list[str] = field(default_factory=list)
+    request_timeout: int = REQUEST_SECONDS
+    drain_seconds: int = DRAIN_SECONDS
+    log_format: str = "text"
+    log_prompts: bool = False
     triton_only: bool = False
     frontend_only: bool = False
     verbose: bool = False

@@ -1,7 +1,7 @@
 """Runs beside Triton: answers frontends, loads the first models, and starts again when a process dies."""
 
 import asyncio
-import sys
+import os
 import tempfile
 import time
 import uuid
@@ -12,29 +12,37 @@ from typing import NoReturn
 
 import msgspec
 
+from despina_tools.backoff import Backoff
+from despina_tools.gauges import Gauges
+from despina_tools.leftovers import own_prefix
 from despina_tools.loader import Loader
+from despina_tools.loads import hear_loads
 from despina_tools.ports import address
 from despina_tools.prepare import find_kind
+from despina_tools.recovery import Recovery
 from despina_tools.repository import Repository, default_repository
 from despina_tools.residency import Residency
 from despina_tools.settings import Settings
 from despina_tools.shelf import Shelf
 from despina_tools.triton import run_triton
 from despina_wire import tensors
-from despina_wire.catalogue import Catalogue, Lease
+from despina_wire.catalogue import LOAD_SOCKET_VARIABLE, METRICS_QUERY, POLL_SECONDS, Catalogue, Lease, ServedModel
 from despina_wire.client import TritonClient
 from despina_wire.errors import RequestError, SetupError, unavailable
+from despina_wire.logs import log
 from despina_wire.packing import Packed
-
-_LONGEST_BACKOFF_SECONDS = 30
 
 
 class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._repository = Repository(settings.model_repository or default_repository())
+        self._models: list[ServedModel] = []
+        self._loader: Loader | None = None
         self._residency: Residency | None = None
         """Present while Triton serves."""
+        self._restarts = 0
+        self._is_draining = False
         self.started = asyncio.Event()
         """Set once the models that load at the start have answered for the first time."""
 
@@ -42,11 +50,12 @@ class Supervisor:
         """Serve until cancelled. Only a fault of the first start is raised."""
         await self._adapt_repository()
         self._shelf = Shelf(self._repository)
-        self._first_models = [model for model in self._shelf.models.values() if model.loads_at_start]
+        self._models = list(self._shelf.models.values())
+        self._first_models = [model for model in self._models if model.loads_at_start]
         for model in self._first_models:
             await self._shelf.prepare(model)
         async with self._workspace() as workspace:
-            backoff = 0.0
+            backoff = Backoff()
             while True:
                 began = time.monotonic()
                 try:
@@ -55,10 +64,26 @@ class Supervisor:
                     if not self.started.is_set():
                         raise
                     fault = str(error)
-                was_steady = time.monotonic() - began > 2 * _LONGEST_BACKOFF_SECONDS
-                backoff = 0.5 if was_steady else min(max(0.5, 2 * backoff), _LONGEST_BACKOFF_SECONDS)
-                print(f"despina: {fault} Starting Triton again in {backoff:g} s.", file=sys.stderr)
-                await asyncio.sleep(backoff)
+                seconds = backoff.after(time.monotonic() - began)
+                log.warning("%s Starting Triton again in %g s.", fault, seconds)
+                self._restarts += 1
+                await asyncio.sleep(seconds)
+
+    async def drain(self) -> None:
+        """Returns when frontends have had time to hear of it, and no stage has had work for as long."""
+        self._is_draining = True
+        quiet_since = time.monotonic()
+        while self._residency and time.monotonic() - quiet_since < 2 * POLL_SECONDS:
+            if any(load.requests for model in self._models for load in model.loads):
+                quiet_since = time.monotonic()
+            await asyncio.sleep(0.1)
+
+    def catalogue(self) -> Catalogue:
+        has_started, may_unload = self._residency is not None, bool(self._settings.memory_budget)
+        return Catalogue(self._models, has_started, may_unload, is_draining=self._is_draining)
+
+    async def metrics(self) -> str:
+        return await Gauges(self._models, self._loader, self._restarts).text(self._settings.triton_metrics_port)
 
     async def _adapt_repository(self) -> None:
         settings = self._settings
@@ -75,19 +100,22 @@ class Supervisor:
         # A socket in the abstract namespace has no file to leave behind, and no limit from the folder's length.
         socket_name = f"despina-{uuid.uuid4().hex}"
         self._repository.entries[tensors.CONTROL_MODEL].set("supervisor", socket_name)
-        with tempfile.TemporaryDirectory(prefix="despina-") as folder:
-            (Path(folder) / "models").mkdir()
+        os.environ[LOAD_SOCKET_VARIABLE] = load_name = f"{socket_name}-load"
+        temporary = Path(tempfile.gettempdir())
+        with own_prefix(temporary) as prefix, hear_loads(load_name, self._models):
+            (folder := temporary / f"{prefix}work").mkdir(0o700)
+            (folder / "models").mkdir()
             async with await asyncio.start_unix_server(self._answer, f"\0{socket_name}"):
-                yield Path(folder)
+                yield folder
 
     async def _serve_once(self, workspace: Path) -> str:
-        """Returns the fault that ended it. Stopping all of Triton also ends the streams that a dead stage left open."""
+        """Returns the fault that ended it."""
         settings, folder = self._settings, workspace / "models"
         async with AsyncExitStack() as stack:
             client = TritonClient(address(settings.triton_host, settings.triton_port))
             stack.push_async_callback(client.close)
             triton = await stack.enter_async_context(run_triton(folder, workspace, settings))
-            loader = Loader(triton, client, self._repository, folder)
+            self._loader = loader = Loader(triton, client, self._repository, folder)
             residency = Residency(loader, self._shelf, settings.memory_budget)
             stack.push_async_callback(residency.close)
             await loader.wait_until_live()
@@ -100,16 +128,17 @@ class Supervisor:
             self._residency = residency
             stack.callback(setattr, self, "_residency", None)
             self.started.set()
-            return f"{await loader.watch()} died."
+            triton.show_log()
+            return await Recovery(loader, residency, self._models).watch()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(ConnectionError):
-            asked = await reader.read()
-            catalogue = Catalogue(
-                list(self._shelf.models.values()), self._residency is not None, bool(self._settings.memory_budget)
-            )
+            asked = (await reader.read()).strip()
+            catalogue = self.catalogue()
             try:
-                if asked.strip() not in (b"", b"{}"):
+                if asked == METRICS_QUERY:
+                    catalogue.metrics = await self.metrics()
+                elif asked not in (b"", b"{}"):
                     catalogue.granted = self._grant(Packed(asked).decode(Lease))
             except RequestError as error:
                 catalogue.refused = error.event

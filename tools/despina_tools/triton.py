@@ -3,11 +3,12 @@
 import asyncio
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
-import uuid
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -15,18 +16,44 @@ from pathlib import Path
 
 import psutil
 
-from despina_tools.children import child
+from despina_tools.children import child, lines_of
+from despina_tools.leftovers import SHARED_MEMORY, own_prefix
 from despina_tools.platform_check import shared_libpython, triton_wheel
 from despina_tools.settings import Settings
 from despina_wire.errors import SetupError
+from despina_wire.logs import relay
 
 _LOG_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ \S+\] ")
 _HARMLESS = re.compile(r"E.* ensemble_scheduler\.cc:.*unable to create stream for ")
 """With no GPU, Triton logs this as an error for every ensemble that it loads, and then does without."""
+_RESTRICTED = "model-repository,logging"
+
+
+class StageProcess:
+    def __init__(self, process: psutil.Process, region: str) -> None:
+        self.process = process
+        self.found_at = time.monotonic()
+        self._region = SHARED_MEMORY / region
+
+    @property
+    def is_alive(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return self.process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self.process.kill()
+        self._region.unlink(missing_ok=True)
 
 
 class Triton:
-    def __init__(self, process: asyncio.subprocess.Process, verbose: bool) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, secret: str, verbose: bool) -> None:
+        self.credentials = [("triton-grpc-protocol-despina", secret)]
+        """Loading a model runs its code, so only we may."""
+        self.process: psutil.Process | None = None
+        with suppress(psutil.NoSuchProcess):
+            self.process = psutil.Process(process.pid)
         self._process = process
         self._verbose = verbose
         self._is_serving = False
@@ -44,35 +71,32 @@ class Triton:
     def show_log(self) -> None:
         self._is_serving = True
 
-    def stage_processes(self, stages: list[str]) -> list[psutil.Process]:
-        """Those that run. Triton starts each with the path of its model.py."""
-        found = []
+    def stage_processes(self, stages: list[str]) -> dict[str, StageProcess]:
+        """Those that run. Triton starts each with the path of its model.py, and then the name of its shared memory."""
+        found = {}
         with suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(self._process.pid).children():
-                with suppress(psutil.NoSuchProcess):
-                    if any(word.endswith("/model.py") and Path(word).parts[-3] in stages for word in process.cmdline()):
-                        found.append(process)
+            for process in self.process.children() if self.process else ():
+                with suppress(psutil.NoSuchProcess, ValueError):
+                    _, script, region, *_ = process.cmdline()
+                    if script.endswith("/model.py") and (stage := Path(script).parts[-3]) in stages:
+                        found[stage] = StageProcess(process, Path(region).name)
         return found
 
     async def _read_log(self) -> None:
         """While it starts, its faults are summed up in a sentence. Once it serves, what stages log is shown."""
         assert self._process.stdout is not None
-        while True:
-            with suppress(ValueError):  # A line of more than 64 KiB.
-                if not (line := (await self._process.stdout.readline()).decode(errors="replace")):
-                    return
-                if _HARMLESS.match(line) and not self._verbose:
-                    continue
+        async for line in lines_of(self._process.stdout):
+            if self._verbose or not _HARMLESS.match(line):
                 self._last_lines.append(line)
                 if self._verbose or self._is_serving:
-                    sys.stderr.write(line)
+                    relay(line, "triton")
 
 
 @asynccontextmanager
 async def run_triton(repository: Path, workspace: Path, settings: Settings) -> AsyncIterator[Triton]:
     """Stages hold nothing that must be saved, so Triton is simply killed at the end, and its shared memory removed."""
     program, environment = _program(workspace)
-    region_prefix = f"despina_{uuid.uuid4().hex[:12]}_"
+    secret = secrets.token_hex(16)
     host = f"[{settings.triton_host}]" if ":" in settings.triton_host else settings.triton_host
     command = [
         *program,
@@ -83,17 +107,18 @@ async def run_triton(repository: Path, workspace: Path, settings: Settings) -> A
         f"--grpc-port={settings.triton_port}",
         f"--http-address={'ipv6:' if ':' in host else ''}{settings.triton_host}",
         f"--http-port={settings.triton_http_port}",
-        "--allow-metrics=false",
-        f"--backend-config=python,shm-region-prefix-name={region_prefix}",
+        "--metrics-address=127.0.0.1",
+        f"--metrics-port={settings.triton_metrics_port}",
+        f"--grpc-restricted-protocol={_RESTRICTED}:despina={secret}",
+        f"--http-restricted-api={_RESTRICTED}:despina={secret}",
         f"--log-info={settings.verbose}",
         f"--log-warning={settings.verbose}",
     ]
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT}
-    try:
-        async with child(*command, env=environment, **pipes) as process:
-            yield Triton(process, settings.verbose)
-    finally:
-        _remove_regions(region_prefix)
+    with own_prefix(SHARED_MEMORY) as prefix:
+        regions = f"--backend-config=python,shm-region-prefix-name={prefix}"
+        async with child(*command, regions, env=environment, **pipes) as process:
+            yield Triton(process, secret, settings.verbose)
 
 
 def triton_version() -> str:
@@ -106,11 +131,6 @@ def triton_version() -> str:
         return f"{found[1]} at {program[0]}"
     cause = log.strip().rpartition("\n")[2][:200] or f"status {result.returncode}"
     raise SetupError(f"{program[0]} does not start ({cause}); install Triton again.")
-
-
-def _remove_regions(prefix: str) -> None:
-    for region in Path("/dev/shm").glob(f"{prefix}*"):
-        region.unlink(missing_ok=True)
 
 
 def _program(workspace: Path) -> tuple[list[str], dict[str, str]]:

@@ -62,7 +62,7 @@ async def reply_in_pictures(
         return head | {"choices": [choice | {"delta" if options.stream else "message": message}]}
 
     made = Made()
-    async with aclosing(make(request, model, _read(request, body, model))) as events:
+    async with aclosing(make(request, model, _read(request, body, model), options.stream)) as events:
         async for event in events:
             made.add(event)
             if options.stream and isinstance(event, Accepted):

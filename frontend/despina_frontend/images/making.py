@@ -41,10 +41,10 @@ class Made:
                 self.done = event
 
 
-async def make(request: Request, model: ServedModel, order: Order) -> AsyncGenerator[Event, None]:
+async def make(request: Request, model: ServedModel, order: Order, is_live: bool) -> AsyncGenerator[Event, None]:
     gateway, asked = gateway_of(request), _with_adapter(order.request, model)
     try:
-        writer = order.rewriting and await _writer(request, order.rewriting)
+        writer = order.rewriting and await _writer(request, order.rewriting, model)
         await loader_of(request).load_files(asked.attachments)
         if order.rewriting and writer:
             # The stages that draw come last, and would refuse only after a stream has begun.
@@ -53,9 +53,10 @@ async def make(request: Request, model: ServedModel, order: Order) -> AsyncGener
             ) as check:
                 async for _ in check:
                     pass
-            call = gateway.call(writer, order.rewriting.chat(asked, request.headers, "vision" in writer.jobs), model)
+            chat = order.rewriting.chat(asked, request.headers, "vision" in writer.jobs)
+            call = gateway.call(writer, chat, model, is_live=is_live)
         else:
-            call = gateway.call(model, asked)
+            call = gateway.call(model, asked, is_live=is_live)
         with call as events:
             async for event in events:
                 yield event
@@ -85,9 +86,9 @@ def _with_adapter(asked: ImageRequest, model: ServedModel) -> ImageRequest:
     return replace(asked, lora=[ImageLora(names=[model.id]), *asked.lora])
 
 
-async def _writer(request: Request, rewriting: Rewriting) -> ServedModel:
+async def _writer(request: Request, rewriting: Rewriting, painter: ServedModel) -> ServedModel:
     try:
-        return await gateway_of(request).find(rewriting.model, "chat")
+        return await gateway_of(request).find(rewriting.model, "chat", painter)
     except RequestError as error:
         if error.event.param != "model":
             raise

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from despina_frontend.body import Body
+from despina_frontend.calls import Order
 from despina_frontend.files.loader import FileLoader
 from despina_frontend.gateway import Gateway
 from despina_frontend.renaming import renamed
@@ -110,7 +111,8 @@ class Responses:
             raise RequestError("'background' needs 'store', or the response could never be read.", "background")
         model = await self.prepare(asked)
         reply = Reply(asked, model.id)
-        run = Run(self._gateway.start(model, asked.chat, reply.id), asked, reply, self.store, owner)
+        order = Order(reply.id, asked.chat, is_live=asked.reply.stream or asked.options.background)
+        run = Run(self._gateway.start(model, order), asked, reply, self.store, owner)
         self._runs[run.id] = run
         run.task.add_done_callback(lambda _: self._runs.pop(run.id))
         if self._watching is None or self._watching.done():

@@ -54,7 +54,7 @@ async def _reply(request: Request, form: Format) -> AsyncGenerator[Body, None]:
     }
     splitter = Splitter(form.request.n, form.scores_prompt)
     pieces: list[Piece] = []
-    with gateway.call(model, form.request) as call:
+    with gateway.call(model, form.request, is_live=options.stream) as call:
         async for event in call:
             pieces += splitter.pieces(event)
             if options.stream:

@@ -63,7 +63,7 @@ async def _answer(request: Request, body: Body, files: Files) -> Response:
     _check(options, asked)
     destination = _destination(request, options, asked) if options.response_format == "path" else None
     model = await gateway_of(request).find(options.model, "image")
-    events = make(request, model, order)
+    events = make(request, model, order, options.stream)
     if not options.stream:
         return LateResponse(partial(_whole, request, events, options, destination))
     is_chunked = bool(asked.images and body.get("bot_task") and not asked.partial_images)

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from despina_frontend.body import convert, read_body
 from despina_frontend.delivery import TYPED_EVENTS, Delivery
+from despina_frontend.edge.access import presented_key
 from despina_frontend.gateway import gateway_of
 from despina_frontend.renaming import renamed
 from despina_frontend.responses.history import gather
@@ -91,6 +92,4 @@ def _responses(request: Request) -> Responses:
 
 def _owner(request: Request) -> str:
     """The key's hash. Requests with no key share one."""
-    words = request.headers.get("authorization", "").split()
-    key = " ".join(words[1:] if words and words[0].lower() == "bearer" else words)
-    return hashlib.sha256(f"despina owner:{key}".encode()).hexdigest()
+    return hashlib.sha256(f"despina owner:{presented_key(request.headers)}".encode()).hexdigest()

@@ -49,7 +49,7 @@ async def speak(request: Request) -> Response:
 
 
 async def _events(gateway: Gateway, name: str, asked: SpeechRequest) -> AsyncGenerator[Event, None]:
-    with gateway.call(await gateway.find(name, "speech"), asked) as call:
+    with gateway.call(await gateway.find(name, "speech"), asked, is_live=True) as call:
         async for event in call:
             yield event
 

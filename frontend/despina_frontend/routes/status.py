@@ -33,14 +33,14 @@ async def live() -> JSONResponse:
 
 @router.api_route("/health/ready", methods=["GET", "HEAD"])
 async def ready(request: Request) -> JSONResponse:
-    await gateway_of(request).require_ready()
+    await gateway_of(request).require_ready(wholly="any" not in request.query_params)
     return JSONResponse({"status": "ready"})
 
 
 def _card(model: ServedModel) -> Body:
     card = {"id": model.id, "object": "model", "created": model.created, "owned_by": "despina"}
     card |= {"jobs": model.jobs, "ensemble": model.ensemble, "parent": model.parent, "state": model.state}
-    if model.state == "failed":
+    if model.failure:
         card["failure"] = model.failure
     if loaded := model.description:
         card |= {"runner": loaded.runner, "precision": loaded.precision}

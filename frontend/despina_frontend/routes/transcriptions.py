@@ -10,12 +10,12 @@ from starlette.datastructures import UploadFile
 
 from despina_frontend.accounting import accounts
 from despina_frontend.body import Body
+from despina_frontend.calls import Preamble
 from despina_frontend.delivery import Delivery, FileDelivery
 from despina_frontend.gateway import Gateway, gateway_of
 from despina_frontend.transcripts.fields import KNOWN_FIELDS, LIST_FIELDS, TranscriptOptions, parse_transcription
 from despina_frontend.transcripts.form import read_form
 from despina_frontend.transcripts.transcript import TEXT_TYPES, Transcript
-from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError
 from despina_wire.events import Accepted, Done
 from despina_wire.hearing_events import Transcribed
@@ -63,28 +63,29 @@ async def _reply(
     transcript = Transcript(options, listening.translate)
     with closing(file.file):
         model = await gateway.find(options.model, "transcription")
-        async with gateway.hold(model):
-            with gateway.call(model, await _hand_over(gateway, model, file, listening)) as call:
-                async for event in call:
-                    deltas = transcript.add(event) if isinstance(event, Transcribed) else []
-                    if options.stream:
-                        for body in [{}] if isinstance(event, Accepted) else deltas:
-                            yield body
-                    if isinstance(event, Done):
-                        metrics = accounts(event, options.return_stage_metrics)
+        request, pieces = await _in_pieces(file, listening)
+        with gateway.call(model, request, is_live=options.stream, preamble=pieces) as call:
+            async for event in call:
+                deltas = transcript.add(event) if isinstance(event, Transcribed) else []
+                if options.stream:
+                    for body in [{}] if isinstance(event, Accepted) else deltas:
+                        yield body
+                if isinstance(event, Done):
+                    metrics = accounts(event, options.return_stage_metrics)
     yield transcript.last_body() | metrics
 
 
-async def _hand_over(
-    gateway: Gateway, model: ServedModel, file: UploadFile, listening: Listening
-) -> TranscriptionRequest:
-    """Sends all but the file's last piece, which the request holds."""
-    upload, start = uuid.uuid4().hex, 0
-    piece = await file.read(PIECE_BYTES)
-    while following := await file.read(PIECE_BYTES):
-        with gateway.call(model, UploadRequest(upload=upload, start=start, piece=Blob(piece))) as call:
-            async for _ in call:
-                pass
-        start, piece = start + len(piece), following
-    await file.close()
-    return TranscriptionRequest(**asdict(listening), file=Blob(piece), upload=upload if start else "", start=start)
+async def _in_pieces(file: UploadFile, listening: Listening) -> tuple[TranscriptionRequest, Preamble]:
+    """The request, which holds the file's last piece, and what sends those before it."""
+    last = ((file.size or 1) - 1) // PIECE_BYTES * PIECE_BYTES
+    upload = uuid.uuid4().hex if last else ""
+
+    async def piece(start: int) -> Blob:
+        await file.seek(start)
+        return Blob(await file.read(PIECE_BYTES))
+
+    async def earlier() -> AsyncGenerator[UploadRequest, None]:
+        for start in range(0, last, PIECE_BYTES):
+            yield UploadRequest(upload=upload, start=start, piece=await piece(start))
+
+    return TranscriptionRequest(**asdict(listening), file=await piece(last), upload=upload, start=last), earlier

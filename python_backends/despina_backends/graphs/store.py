@@ -1,5 +1,6 @@
 """The on-disk cache of built graphs."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,6 +13,8 @@ from filelock import FileLock
 
 from despina_backends.paths import reachable
 from despina_wire.errors import SetupError
+
+_FULL_BYTES = 1 << 20
 
 
 def cache_home() -> Path:
@@ -55,5 +58,9 @@ def _fill(folder: Path, key: Mapping[str, object], build: Callable[[Path], None]
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         partial.rename(folder)
+    except Exception:
+        if shutil.disk_usage(partial).free < _FULL_BYTES:  # Each library has its own way of not saying so.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)

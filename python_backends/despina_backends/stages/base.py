@@ -1,8 +1,12 @@
 """The contract that every stage keeps with Triton."""
 
 import json
+import logging
+import os
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +15,12 @@ import triton_python_backend_utils as pb_utils
 
 from despina_backends.stages.cancellations import Cancellations
 from despina_backends.stages.outbox import Outbox, Response
+from despina_backends.stages.reports import Reporter
 from despina_wire import tensors
+from despina_wire.catalogue import StageLoad
 from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Done, Event, Failed
+from despina_wire.logs import fields, inherit_logs, log, request_log
 from despina_wire.packing import Packed, pack
 
 
@@ -25,11 +32,14 @@ def parameters_of(args: dict[str, str]) -> dict[str, str]:
 class Reply:
     """The responses to one Triton request. It may be written from any thread, and that never blocks."""
 
-    def __init__(self, request: Any, outbox: Outbox, cancellations: Cancellations) -> None:
+    def __init__(self, request: Any, outbox: Outbox, on_end: Callable[["Reply", list[Event]], None]) -> None:
         self.request_id: str = request.request_id()
+        self.log_id = ""
+        """Set if its end is to be logged."""
+        self.began = time.perf_counter()
         self._sender = request.get_response_sender()
         self._outbox = outbox
-        self._cancellations = cancellations
+        self._on_end = on_end
 
     def is_cancelled(self) -> bool:
         """Whether Triton's own cancellation has reached this stage. This one blocks."""
@@ -56,7 +66,7 @@ class Reply:
 
     def _put(self, response: Response) -> None:
         if response.is_last:
-            self._cancellations.forget(self)
+            self._on_end(self, response.events)
         self._outbox.put(self._sender, response)
 
 
@@ -81,21 +91,42 @@ class Stage(ABC):
         if not (events and isinstance(events[-1], Done | Failed)):
             reply.close()
 
+    def queue(self) -> tuple[int, int]:
+        """How many run, and how many wait. It is called from another thread."""
+        return min(len(self._open), 1), max(len(self._open) - 1, 0)
+
     def initialize(self, args: dict[str, str]) -> None:
+        inherit_logs()
+        threading.excepthook = _die
         self.load(parameters_of(args))
         self.cancellations = Cancellations()
+        self._name, self._reporter = args["model_name"], Reporter()
+        self._open: set[Reply] = set()
         outputs = [output["name"] for output in json.loads(args["model_config"])["output"]]
-        self._outbox = Outbox(outputs, lambda: self.cancellations.cancel_where(Reply.is_cancelled))
+        self._outbox = Outbox(outputs, self._tick)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            reply = Reply(request, self._outbox, self.cancellations)
+            reply = Reply(request, self._outbox, self._end)
+            self._open.add(reply)
             with reply.failing_as_event():
                 self._dispatch(request, reply)
 
     def finalize(self) -> None:
         self.unload()
         self._outbox.close()
+
+    def _tick(self) -> None:
+        self.cancellations.cancel_where(Reply.is_cancelled)
+        self._reporter.report(StageLoad(self._name, len(self._open), *self.queue()))
+
+    def _end(self, reply: Reply, events: list[Event]) -> None:
+        self.cancellations.forget(reply)
+        self._open.discard(reply)
+        if reply.log_id:
+            status = events[-1].status if events and isinstance(events[-1], Failed) else 200
+            spent = round((time.perf_counter() - reply.began) * 1000, 1)
+            request_log.info("stage", extra=fields(request_id=reply.log_id, stage=self._name, status=status, ms=spent))
 
     def _dispatch(self, request: Any, reply: Reply) -> None:
         if _input(request, tensors.CANCEL):
@@ -106,6 +137,9 @@ class Stage(ABC):
             return
         work, upstream = _input(request, tensors.REQUEST), _input(request, tensors.UPSTREAM)
         events = Packed(upstream).decode(list[Event]) if upstream else []
+        # Of the many batches that a stage only follows, the last stands for all.
+        if request_log.isEnabledFor(logging.INFO) and (work or (events and isinstance(events[-1], Done | Failed))):
+            reply.log_id = json.loads(request.parameters()).get(tensors.LOG_ID, reply.request_id)
         if upstream and not work:
             self.forward(events, reply)
             return
@@ -113,6 +147,12 @@ class Stage(ABC):
             reply.emit(events)
         media = pb_utils.get_input_tensor_by_name(request, tensors.MEDIA)
         self.handle(Packed(work or b"", b"" if media is None else media.as_numpy().tobytes()), reply)
+
+
+def _die(fault: threading.ExceptHookArgs) -> None:
+    """Without one of its threads a stage would hang. Dead, it is started again."""
+    log.error("A stage lost a thread", exc_info=fault.exc_value)
+    os._exit(1)
 
 
 def _input(request: Any, name: str) -> Any:

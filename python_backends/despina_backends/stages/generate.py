@@ -24,6 +24,8 @@ class _Engine(Protocol):
 
     def submit(self, task: Any, emit: Emit) -> Callable[[], None]: ...
 
+    def queue(self) -> tuple[int, int]: ...
+
     def close(self) -> None: ...
 
 
@@ -70,6 +72,9 @@ class GenerateStage(Stage):
             return self._engine.submit(task, reply.emit)
         aloud = Aloud(uuid.uuid4().hex, task.speech)
         return self._engine.submit(task, lambda events: reply.emit([aloud, *events]))
+
+    def queue(self) -> tuple[int, int]:
+        return self._engine.queue()
 
     def unload(self) -> None:
         self._engine.close()

@@ -61,6 +61,9 @@ class Engine(EngineLoop[Job]):
             self._soon(job, partial(self._start, job))
         return cancel
 
+    def queue(self) -> tuple[int, int]:
+        return len(self._scheduler.running), len(self._scheduler.waiting)
+
     def close(self) -> None:
         self._compilers.shutdown(cancel_futures=True)
         super().close()

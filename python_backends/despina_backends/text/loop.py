@@ -40,6 +40,10 @@ class EngineLoop(ABC, Generic[JobT]):
     def _drop(self, job: JobT) -> None:
         """Free whatever an ended job holds."""
 
+    def queue(self) -> tuple[int, int]:
+        """How many run, and how many wait."""
+        return min(len(self._jobs), 1), max(len(self._jobs) - 1, 0)
+
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()

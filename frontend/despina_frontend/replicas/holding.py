@@ -5,7 +5,7 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from despina_frontend.directory import Directory
+from despina_frontend.replicas.replica import Replica
 from despina_wire.catalogue import LEASE_SECONDS, Lease, ServedModel
 from despina_wire.errors import RequestError
 
@@ -16,16 +16,16 @@ _running: set[asyncio.Task[None]] = set()
 
 
 @asynccontextmanager
-async def hold(directory: Directory, models: list[ServedModel]) -> AsyncIterator[str]:
+async def hold(replica: Replica, models: list[ServedModel]) -> AsyncIterator[str]:
     """Gives the ensemble that passes a request through all of them."""
-    if len(models) == 1 and models[0].state == "loaded" and not directory.may_unload:
+    if len(models) == 1 and models[0].state == "loaded" and not replica.catalogue.may_unload:
         yield models[0].ensemble
         return
     lease = Lease(uuid.uuid4().hex, [model.ensemble for model in models])
     released = asyncio.Event()
     granted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
     # One task sends all of a lease's messages, so that its end cannot overtake a renewal.
-    task = asyncio.create_task(_lease(directory, lease, granted, released))
+    task = asyncio.create_task(_lease(replica, lease, granted, released))
     _running.add(task)
     task.add_done_callback(_running.discard)
     try:
@@ -34,10 +34,10 @@ async def hold(directory: Directory, models: list[ServedModel]) -> AsyncIterator
         released.set()
 
 
-async def _lease(directory: Directory, lease: Lease, granted: asyncio.Future[str], released: asyncio.Event) -> None:
+async def _lease(replica: Replica, lease: Lease, granted: asyncio.Future[str], released: asyncio.Event) -> None:
     while not released.is_set():
         try:
-            if (ensemble := await directory.send(lease)) and not granted.done():
+            if (ensemble := (await replica.ask(lease)).granted) and not granted.done():
                 granted.set_result(ensemble)
         except RequestError as error:
             if not granted.done():
@@ -45,4 +45,4 @@ async def _lease(directory: Directory, lease: Lease, granted: asyncio.Future[str
         with suppress(TimeoutError):
             await asyncio.wait_for(released.wait(), LEASE_SECONDS / 6 if granted.done() else _POLL_SECONDS)
     with suppress(RequestError):
-        await directory.send(Lease(lease.id))
+        await replica.ask(Lease(lease.id))

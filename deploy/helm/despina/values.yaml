@@ -1,0 +1,56 @@
+# No image is published: build both from deploy/, and push them to a registry of yours.
+images:
+  frontend: despina-frontend:0.1.0
+  triton: despina-triton:0.1.0
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The name of a Secret of yours. Its DESPINA_API_KEY holds keys, with commas between them. Empty makes one key.
+apiKeySecret: ""
+# The name of a Secret with HF_TOKEN, for gated models.
+hubSecret: ""
+# How long open requests may go on when a pod is told to stop.
+drainSeconds: 60
+
+frontend:
+  replicas: 2
+  # More flags of `despina serve`, such as [--cors-origin, "https://chat.example.com"].
+  args: []
+  serviceType: ClusterIP
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+
+# Each group is a set of like Tritons, and overrides `groupDefaults`. One request passes through only one Triton, so
+# models that it chains (hearing, chat and speech; a language model and an image model) belong in one group.
+# A request that names no model gets the first, in this order, that does its job.
+groups:
+  - name: chat
+    models: [Qwen/Qwen3-4B-Instruct-2507, openai/whisper-large-v3-turbo, rhasspy/piper-voices]
+  - name: embeddings
+    models: [Qwen/Qwen3-Embedding-0.6B]
+
+groupDefaults:
+  args: []
+  gpus: 1
+  # Without autoscaling.
+  replicas: 1
+  # The metric must reach Kubernetes' custom metrics API, as it does through Prometheus and its adapter.
+  autoscaling: {enabled: true, minReplicas: 1, maxReplicas: 4, queueLength: 4}
+  resources:
+    requests: {cpu: "2", memory: 16Gi}
+  sharedMemory: 4Gi
+  # A PersistentVolumeClaim for weights and engines. With none, each new pod downloads and compiles.
+  cacheClaim: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+store:
+  # The name of a Secret whose DESPINA_STORE is a postgresql:// URL. Empty runs one PostgreSQL pod.
+  secret: ""
+  image: postgres:17
+  size: 10Gi
+  storageClass: ""
+
+# Triton takes no API key. This lets only the frontends reach it, and the store.
+networkPolicy: true

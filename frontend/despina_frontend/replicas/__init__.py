@@ -1,0 +1,1 @@
+"""The Tritons behind this frontend: finding them, watching them, and choosing one."""

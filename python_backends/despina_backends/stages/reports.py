@@ -1,0 +1,25 @@
+"""Tell the supervisor how much work a stage has."""
+
+import os
+import socket
+from contextlib import suppress
+
+import msgspec
+
+from despina_wire.catalogue import LOAD_SOCKET_VARIABLE, StageLoad
+
+
+class Reporter:
+    """It never blocks, and sends only changes."""
+
+    def __init__(self) -> None:
+        self._address = f"\0{os.environ.get(LOAD_SOCKET_VARIABLE, '')}"
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.setblocking(False)
+        self._told: StageLoad | None = None
+
+    def report(self, load: StageLoad) -> None:
+        if load != self._told:
+            with suppress(OSError):  # The next report makes up for it.
+                self._socket.sendto(msgspec.json.encode(load), self._address)
+                self._told = load

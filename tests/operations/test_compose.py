@@ -1,0 +1,78 @@
+"""Both compose files, as the real `docker-compose` reads them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+from despina_tools.cli import read_settings
+from support.programs import program
+from support.servers import DESPINA, ROOT, free_port, launch, wait_until
+
+GPU, CPU = "docker-compose.yml", "docker-compose.cpu.yml"
+
+
+def config(file, **environment):
+    command = [program("docker-compose"), "--file", ROOT / file, "config", "--format", "json"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+
+
+def services(file, **environment):
+    return json.loads(config(file, **environment))["services"]
+
+
+def test_only_the_gpus_file_reserves_gpus_and_installs_their_libraries():
+    gpu, cpu = services(GPU)["triton"], services(CPU)["triton"]
+    assert gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"] and "deploy" not in cpu
+    stages = dict(re.findall(r"(?s)FROM \S+ AS (\w+)(.*?)(?=FROM|\Z)", (ROOT / gpu["build"]["dockerfile"]).read_text()))
+    assert ["requirements-gpu" in stages[each["build"]["target"]] for each in (gpu, cpu)] == [True, False]
+
+
+@pytest.mark.parametrize("file", [GPU, CPU])
+def test_models_and_secrets_come_from_the_environment(file):
+    found = services(file, DESPINA_VISION_MODEL="my/seer", HF_TOKEN="token", DESPINA_API_KEY="key")
+    chosen = read_settings(found["triton"]["command"][1:]).checkpoints
+    assert chosen["vision"] == "my/seer" and len(chosen) == (6 if file == GPU else 1)
+    assert all((ROOT / "model_repository" / name).is_dir() for name in chosen)
+    assert found["triton"]["environment"] == {"HF_TOKEN": "token"}
+    assert found["frontend"]["environment"]["DESPINA_API_KEY"] == "key"
+    assert [name for name, service in found.items() if "ports" in service] == ["frontend"]
+    for service in found.values():
+        assert int(service["stop_grace_period"][:-1]) > read_settings(service["command"][1:]).drain_seconds
+
+
+def test_each_volume_is_a_folder_that_its_images_user_owns():
+    for service in services(GPU).values():
+        image = (ROOT / service["build"]["dockerfile"]).read_text()
+        owned = re.search(r"install --directory --owner (.*)", image)[1].split()
+        assert {volume["target"] for volume in service["volumes"]} <= set(owned)
+
+
+def start(service, **options):
+    return launch(DESPINA, *service["command"][1:], **options)
+
+
+def is_healthy(service):
+    return subprocess.run([sys.executable, *service["healthcheck"]["test"][2:]], capture_output=True).returncode == 0
+
+
+def test_the_services_run_as_separate_processes_and_outlive_a_stage_and_each_other(tiny):
+    ports = {port: str(free_port()) for port in ("8000", "8001", "8002", "8003")}
+    text = re.sub(r"\b800[0-3]\b", lambda match: ports[match[0]], config(CPU, DESPINA_CHAT_MODEL=str(tiny("qwen3"))))
+    found = json.loads(text.replace("0.0.0.0", "127.0.0.1").replace('"triton:', '"localhost:'))["services"]
+    with start(found["frontend"], wait=False, env=os.environ | {"DESPINA_API_KEY": ""}) as api:
+        wait_until(lambda: "Waiting for Triton" in api.log)
+        assert not is_healthy(found["frontend"]) and not is_healthy(found["triton"])
+        for _ in range(2):
+            with start(found["triton"]) as triton:
+                api.wait_until_ready()
+                assert is_healthy(found["triton"]) and wait_until(lambda: is_healthy(found["frontend"]))
+                triton.stages()["generate"].kill()
+                assert api.chat().status_code == 503
+                assert wait_until(lambda: api.chat().status_code == 200) and not api.descendants()
+                assert "despina_queue_length{" in httpx.get(f"http://127.0.0.1:{ports['8003']}/metrics").text
+            assert (api.chat().status_code, api.status(), api.status("/health/live")) == (503, 503, 200)

@@ -1,0 +1,61 @@
+"""The metrics of one Triton: the supervisor's, and Triton's own."""
+
+import asyncio
+import http.client
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from despina_tools.loader import Loader
+from despina_wire.catalogue import ServedModel
+
+_LOADS = {
+    "requests": ("despina_stage_requests", "Requests that a stage has taken and not finished."),
+    "running": ("despina_slots_in_use", "Sequences that hold a slot; in other stages, 1 while there is work."),
+    "waiting": ("despina_queue_length", "Sequences that wait for a slot; in other stages, requests beyond one."),
+}
+
+
+@dataclass
+class Gauges:
+    models: list[ServedModel]
+    loader: Loader | None
+    triton_restarts: int
+
+    async def text(self, triton_port: int) -> str:
+        return generate_latest(self).decode() + await asyncio.to_thread(_tritons_own, triton_port)
+
+    def collect(self) -> Iterator[Metric]:
+        for field, (name, meaning) in _LOADS.items():
+            family = GaugeMetricFamily(name, meaning, labels=["model", "stage"])
+            for model in self.models:
+                known = {load.stage: getattr(load, field) for load in model.loads}
+                for stage in model.cancel_at:
+                    family.add_metric([model.id, stage], known.get(stage, 0))
+            yield family
+        loaded = GaugeMetricFamily("despina_model_loaded", "1 while a model serves.", labels=["model"])
+        deaths = CounterMetricFamily("despina_model_deaths", "Times that a stage of it has died.", labels=["model"])
+        memory = GaugeMetricFamily("despina_model_resident_bytes", "Its stages' memory on the host.", labels=["model"])
+        for model in self.models:
+            loaded.add_metric([model.id], model.state == "loaded")
+            deaths.add_metric([model.id], model.deaths)
+            memory.add_metric([model.id], self.loader.resident_bytes([model.ensemble]) if self.loader else 0)
+        yield from (loaded, deaths, memory)
+        own_bytes = self.loader.triton_bytes() if self.loader else 0
+        yield GaugeMetricFamily("despina_triton_resident_bytes", "Triton's memory, without its stages.", own_bytes)
+        yield CounterMetricFamily(
+            "despina_triton_restarts", "Times that Triton was started again.", self.triton_restarts
+        )
+
+
+def _tritons_own(port: int) -> str:
+    with (
+        suppress(OSError, http.client.HTTPException),
+        closing(http.client.HTTPConnection("127.0.0.1", port, timeout=2)) as connection,
+    ):
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode(errors="replace")
+    return ""
