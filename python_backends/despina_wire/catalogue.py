@@ -1,5 +1,6 @@
 """What frontends and the supervisor tell each other, through the `control` model."""
 
+import os
 from typing import Annotated, Literal
 
 import msgspec
@@ -83,3 +84,11 @@ def why_not_ready(catalogue: Catalogue) -> str:
     if not catalogue.has_started:
         return "The server is loading its models."
     return next((model.fault for model in catalogue.models if model.is_missed), "")
+
+
+def dismissal_address(process_id: int) -> str:
+    """A datagram to it makes that stage exit between two responses.
+
+    Killed in the middle of one, it may hold a lock that it shares with Triton, which then aborts.
+    """
+    return f"\0{os.environ.get(LOAD_SOCKET_VARIABLE, '')}-{process_id}"

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -26,6 +27,12 @@ def state(server, model):
     return server.client.models.retrieve(model).state
 
 
+def silent_work(server, **fields):
+    """Long prompts, since a stage that is killed while it sends may take all of Triton along."""
+    prompts = [f"{number} {uuid.uuid4()}" + " a b" * 3900 for number in range(200)]
+    return server.client.completions.create(model="long", prompt=prompts, max_tokens=1, **fields)
+
+
 def is_whole(server):
     return server.status() == 200 and server.chat().status_code == server.chat(**SPOKEN).status_code == 200
 
@@ -35,8 +42,8 @@ def test_a_dead_stage_ends_its_requests_and_comes_back_while_the_others_go_on(th
     before, deaths = three.stages(), three.metric("despina_model_deaths_total", model="long")
     regions = regions_of([before["generate"], before["prompt"]])
     with ThreadPoolExecutor(1) as pool, endless_stream(three, "llama") as other:
-        whole = pool.submit(three.chat, max_tokens=8000, n=128, ignore_eos=True)
-        stream = endless_stream(three)
+        stream = silent_work(three, stream=True)
+        whole = pool.submit(three.chat, priority=1)
         wait_until(lambda: three.metric("despina_stage_requests", stage="generate") == 2)
         before[stage].kill()
         assert "is restarting" in wait_until(lambda: "error" in (text := three.http.get("/health/ready").text) and text)
@@ -52,13 +59,15 @@ def test_a_dead_stage_ends_its_requests_and_comes_back_while_the_others_go_on(th
 
 
 def test_the_death_of_a_later_model_stops_the_work_of_those_before_it(three):
-    asked = {"messages": user("Hi"), "stream": True, "extra_body": {"ignore_eos": True}, "n": 16, **SPOKEN}
-    stream, writer = three.client.chat.completions.create(model="long", **asked), three.stages()["generate"]
-    next(stream)
-    three.stages()["speak"].kill()
-    with pytest.raises(openai.APIError, match=r"'hum' died|Triton refused"):
-        list(stream)
-    wait_until(lambda: three.metric("despina_slots_in_use") == three.metric("despina_open_calls") == 0, 40)
+    asked, writer = {"messages": user("Hi"), "extra_body": {"priority": 1}, **SPOKEN}, three.stages()["generate"]
+    with silent_work(three, stream=True):
+        stream = three.client.chat.completions.create(model="long", stream=True, **asked)
+        wait_until(lambda: three.metric("despina_stage_requests", stage="generate") == 2)
+        three.stages()["speak"].kill()
+        with pytest.raises(openai.APIError, match="'hum' died"):
+            list(stream)
+        wait_until(lambda: three.metric("despina_stage_requests", stage="generate") < 2)
+        assert three.metric("despina_queue_length", stage="generate")
     assert wait_until(lambda: is_whole(three)) and three.stages()["generate"] == writer
 
 

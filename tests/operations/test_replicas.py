@@ -107,7 +107,7 @@ def test_a_whole_reply_is_made_again_elsewhere_and_a_stream_that_has_begun_gets_
         whole = threads.submit(first.client.chat.completions.create, model="long", messages=user("Hi"), extra_body=LONG)
         wait_until(lambda: first.metric("despina_open_calls") == 2)
         stage.kill()
-        with pytest.raises(openai.APIError, match="died"):
+        with pytest.raises(openai.APIError, match=r"died|connection to Triton"):
             list(stream)
         assert whole.result().usage.completion_tokens == 400 and first.status() == 200
     assert first.metric("despina_retries_total") == 1

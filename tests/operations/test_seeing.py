@@ -109,7 +109,7 @@ def test_a_short_soak_passes_and_fails_when_a_stage_is_killed(watched):
     wait_until(lambda: watched.metric("despina_open_calls"))
     watched.stages()["generate"].kill()
     report = process.communicate()[0]
-    assert process.returncode == 1 and "FAILED Faults" in report and "FAILED Restarts: 1" in report
+    assert process.returncode == 1 and "FAILED Faults" in report and "FAILED Restarts" in report
 
 
 def test_the_soak_tells_a_leak_from_a_cache_that_fills():

@@ -69,10 +69,9 @@ class Loader:
         self._loaded.discard(name)
         needed = {stage for other in self._loaded for stage in self._stages(other)}
         unneeded = [stage for stage in self._stages(name) if stage not in needed]
-        for stage in unneeded:
-            if (process := self._processes.pop(stage, None)) and stage in self._pinned:
-                process.kill()
-            self._pinned.discard(stage)
+        processes = {stage: self._processes.pop(stage) for stage in unneeded if stage in self._processes}
+        await asyncio.gather(*(process.dismiss() for stage, process in processes.items() if stage in self._pinned))
+        self._pinned.difference_update(unneeded)
         for model in dict.fromkeys([name, *unneeded]):
             with suppress(grpc.aio.AioRpcError):  # A Triton that died is noticed elsewhere.
                 asked = service_pb2.RepositoryModelUnloadRequest(model_name=model)

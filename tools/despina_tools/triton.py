@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,12 +21,14 @@ from despina_tools.children import child, lines_of
 from despina_tools.leftovers import SHARED_MEMORY, own_prefix
 from despina_tools.platform_check import shared_libpython, triton_wheel
 from despina_tools.settings import Settings
+from despina_wire.catalogue import dismissal_address
 from despina_wire.errors import SetupError
 from despina_wire.logs import relay
 
 _LOG_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ \S+\] ")
 _HARMLESS = re.compile(r"E.* ensemble_scheduler\.cc:.*unable to create stream for ")
 """With no GPU, Triton logs this as an error for every ensemble that it loads, and then does without."""
+_DISMISSAL_SECONDS = 2
 _RESTRICTED = "model-repository,logging"
 
 
@@ -40,6 +43,14 @@ class StageProcess:
         with suppress(psutil.NoSuchProcess):
             return self.process.status() != psutil.STATUS_ZOMBIE
         return False
+
+    async def dismiss(self) -> None:
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+            line.sendto(b"!", socket.MSG_DONTWAIT, dismissal_address(self.process.pid))
+            give_up = time.monotonic() + _DISMISSAL_SECONDS
+            while self.is_alive and time.monotonic() < give_up:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+        self.kill()
 
     def kill(self) -> None:
         with suppress(psutil.NoSuchProcess):

@@ -117,6 +117,8 @@ class Stage(ABC):
         self._outbox.close()
 
     def _tick(self) -> None:
+        if self._reporter.is_dismissed():
+            os._exit(0)
         self.cancellations.cancel_where(Reply.is_cancelled)
         self._reporter.report(StageLoad(self._name, len(self._open), *self.queue()))
 

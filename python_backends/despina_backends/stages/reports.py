@@ -1,4 +1,4 @@
-"""Tell the supervisor how much work a stage has."""
+"""Tell the supervisor how much work a stage has, and hear when it must go."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from despina_wire.catalogue import LOAD_SOCKET_VARIABLE, StageLoad
+from despina_wire.catalogue import LOAD_SOCKET_VARIABLE, StageLoad, dismissal_address
 
 
 class Reporter:
@@ -16,7 +16,13 @@ class Reporter:
         self._address = f"\0{os.environ.get(LOAD_SOCKET_VARIABLE, '')}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
+        self._socket.bind(dismissal_address(os.getpid()))
         self._told: StageLoad | None = None
+
+    def is_dismissed(self) -> bool:
+        with suppress(BlockingIOError):
+            return bool(self._socket.recv(1))
+        return False
 
     def report(self, load: StageLoad) -> None:
         if load != self._told:
