@@ -10,7 +10,7 @@ run: $(VENV)/.installed
 	@exec $(BIN)/despina serve $(ARGS)
 
 test: $(VENV)/.dev $(BIN)/perf_analyzer
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
