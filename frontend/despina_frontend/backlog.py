@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 
 from despina_wire.errors import RequestError
-from despina_wire.events import Delta, Done, Event, Failed
+from despina_wire.events import Delta, Done, Event, Failed, Scored
 
 MAX_UNREAD_TOKENS = 65_536
 """About 30 MB. Each of a token's `top_logprobs` counts too. Sound and pictures are bounded by their requests."""
@@ -49,4 +49,4 @@ class Backlog:
 
 
 def _tokens_in(event: Event) -> int:
-    return 1 + sum(len(token.top) for token in event.tokens) if isinstance(event, Delta) else 0
+    return max(1, sum(1 + len(token.top) for token in event.tokens)) if isinstance(event, Delta | Scored) else 0

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from despina_frontend.replicas.pool import Pool
+from despina_frontend.replicas.pool import Group, Pool
 from despina_frontend.replicas.replica import Replica
 from despina_frontend.replicas.routing import in_order, prefix_key, standing_of
 from despina_wire.catalogue import ServedModel, why_not_ready
@@ -57,7 +57,7 @@ class Directory:
             return
         for group in self._pool.groups:
             if not (group.known or any(replica.is_serving for replica in group.replicas)):
-                raise _why_away(group.replicas)
+                raise self._why_unknown(group)
         for model in self.models:
             holders = [replica for replica in self._pool.replicas if replica.own(model)]
             if not any(replica.is_serving for replica in holders):
@@ -76,7 +76,7 @@ class Directory:
             hint = "video is made in a chat" if "video" in model.jobs else "/v1/models lists its jobs"
             raise RequestError(f"The model '{name}' does not serve {job}; {hint}.", "model")
         for group in (group for group in self._pool.groups if not group.known):  # It may have the model.
-            raise _why_away(group.replicas)
+            raise self._why_unknown(group)
         if not able:
             raise RequestError(f"No model is served for {job}.", "model", status=404, code="model_not_found")
         raise model_not_found(name, able)
@@ -95,10 +95,17 @@ class Directory:
         serving = {replica.address: (replica, own) for replica, own in holders if replica.is_serving}
         if not serving:
             raise _why_away([replica for replica, _ in holders])
+        # The 503 of a replica that lacks a model would hide another's 429.
+        serving = {at: each for at, each in serving.items() if not any(own.is_missed for own in each[1])} or serving
         if len(serving) == 1:
             return list(serving.values())
         order = in_order([standing_of(*each) for each in serving.values()], prefix_key(request))
         return [serving[address] for address in order]
+
+    def _why_unknown(self, group: Group) -> RequestError:
+        if not self._pool.groups[1:]:
+            return _why_away(group.replicas)
+        return unavailable(f"The Triton at {group.name} has yet to say what it serves.")
 
     def _holders(self, models: list[ServedModel]) -> list[tuple[Replica, list[ServedModel]]]:
         found = [(each, [own for model in models if (own := each.own(model))]) for each in self._pool.replicas]

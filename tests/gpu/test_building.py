@@ -55,6 +55,7 @@ def test_tensorrt_rtx_compiles_every_hot_path(request, built, maker, kind, names
     for plan in plans:
         graph = onnx.load(plan.with_name("graph.onnx"), load_external_data=False).graph
         assert {node.domain for node in graph.node} == {""}
+        assert "InstanceNormalization" not in {node.op_type for node in graph.node}  # It has no CUDA kernel.
         content = plan.read_bytes()
         assert plan.suffix == ".plan" and all(value.name.encode() in content for value in graph.output)
 

@@ -128,13 +128,13 @@ def test_the_cache_is_sized_from_what_is_free():
     assert [budget(free * GIB).num_slots for free in (1, 8, 16, 80)] == [1, 6, 12, 32]
     assert budget(16 * GIB, prefix_cache_mb=0).num_slots == 16
     assert budget(16 * GIB, kv_cache_mb=3072).num_slots == 3
-    assert budget(16 * GIB, gpu_reserve_mb=99_999).num_slots == 1
+    assert [budget(free * GIB, gpu_reserve_mb=99_999).num_slots for free in (1, 5, 16)] == [1, 2, 4]
     with pytest.raises(SetupError, match="takes 1024 MiB of the GPU, and 512 MiB is free"):
         budget(GIB // 2)
 
 
 @pytest.mark.parametrize("order", [["chat", "vision"], ["vision", "chat"]])
-@pytest.mark.parametrize("memory", [32, 48, 80])
+@pytest.mark.parametrize("memory", [40, 48, 80])
 def test_the_caches_leave_room_for_the_models_that_load_later(order, memory):
     sizes = {"chat": 9, "vision": 6, "images": 5, "transcription": 2, "embeddings": 2}
     repository = repository_for()

@@ -1,6 +1,7 @@
 """The runner that torch has on a GPU, here on the CPU. A traced function stands where a CUDA graph would."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -184,3 +185,25 @@ def test_batch_sizes_and_lengths_fall_into_few_buckets(tiny):
     for start, count in enumerate([3, 4, 3, 1]):
         runner.run([Chunk(slot, start, [1], 1) for slot in range(count)])
     assert len(network.replays) == 2
+
+
+def test_running_out_of_memory_for_a_graph_or_a_prefix_costs_no_request_and_no_later_graph(monkeypatch, tiny):
+    def lack(*_):
+        raise torch.OutOfMemoryError
+
+    class Full:
+        __getitem__ = lack
+
+    def save_when_full(slots, *place):
+        return save(SimpleNamespace(_regions=[Full()]), *place)
+
+    recorders, save = [Tape, lack], DeviceSlots.save
+    monkeypatch.setattr(DeviceSlots, "save", save_when_full)
+    monkeypatch.setattr(
+        loading, "StaticNetwork", lambda model, _, use: StaticNetwork(model, lambda work: recorders[-1](work), use)
+    )
+    with running_engine(tiny("qwen3"), runner="torch") as engine:
+        recorders.pop()
+        for _ in range(2):
+            assert Run(engine, [5], **GREEDY).token_ids() == reference_greedy(load_reference(tiny("qwen3")), [5], 20)
+        assert len(engine._runner._network.replays)

@@ -63,6 +63,7 @@ def test_the_death_of_a_later_model_stops_the_work_of_those_before_it(three):
     with silent_work(three, stream=True):
         stream = three.client.chat.completions.create(model="long", stream=True, **asked)
         wait_until(lambda: three.metric("despina_stage_requests", stage="generate") == 2)
+        assert three.metric("despina_slots_in_use", stage="speak") == 0
         three.stages()["speak"].kill()
         with pytest.raises(openai.APIError, match="'hum' died"):
             list(stream)
@@ -88,6 +89,14 @@ def test_a_dead_triton_ends_every_request_and_comes_back(three):
     assert (three.status(), three.status("/health/ready?any"), three.chat().status_code) == (503, 503, 503)
     assert wait_until(lambda: is_whole(three)) and three.metric("despina_triton_restarts_total") == 1
     assert all(map(is_gone, before.values())) and not any(region.exists() for region in regions)
+
+
+def test_a_triton_that_hangs_is_given_up_and_replaced(three):
+    stream, frozen = endless_stream(three), three.stages()["tritonserver"]
+    frozen.suspend()
+    with pytest.raises(openai.APIError, match=r"stopped answering|connection to Triton"):
+        list(stream)
+    assert wait_until(lambda: is_gone(frozen) and is_whole(three)) and "Triton has stopped answering" in three.log
 
 
 def test_a_model_that_keeps_failing_is_tried_ever_more_slowly_and_keeps_no_other_from_coming_back(long, hum, tmp_path):

@@ -8,6 +8,8 @@ import httpx
 import openai
 import pytest
 
+from despina_frontend.backlog import Backlog
+from despina_wire.events import Candidate, Scored, Token
 from support.servers import endless_stream, serving, user, wait_until
 
 
@@ -93,3 +95,11 @@ def test_the_deadline_ends_every_kind_of_request_and_its_work(strict):
         assert stalled.recv(100).startswith(b"HTTP/1.1 504")
     assert "--request-timeout" in wait_until(lambda: strict.client.responses.retrieve(job.id).error).message
     assert wait_until(lambda: is_idle(strict)) and strict.chat().status_code == 200
+
+
+def test_a_scored_prompt_counts_as_unread_too():
+    backlog, token = Backlog(), Token(1, top=[Candidate(2)] * 20)
+    backlog.add([Scored(0, [token] * 3000)])
+    assert not backlog.is_full
+    backlog.add([Scored(1, [token] * 200)])
+    assert backlog.is_full

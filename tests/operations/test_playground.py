@@ -175,3 +175,16 @@ def test_stop_ends_the_work(page, served):
     page.get_by_role("button", name="Stop").click()
     assert not last_reply(page).locator(".error").text_content()
     wait_until(lambda: served.metric("despina_open_calls") == 0, 20)
+
+
+def test_a_result_that_fails_leaves_no_call_without_one_in_the_history(page):
+    page.get_by_role("button", name="Fill in an example").click()
+    page.get_by_label("Require a call").check()
+    page.get_by_label("Max tokens").fill("200")
+    say(page, "What is the weather in Paris?").get_by_placeholder("The result of get_weather").fill("Sunny")
+    page.get_by_label("API key").fill("wrong")
+    page.get_by_role("button", name="Return").click()
+    expect(page.locator(".assistant .error").last).to_contain_text("API key")
+    page.get_by_label("API key").fill("sk-page")
+    say(page, "And in Rome?")
+    assert [list(message) for message in sent(page)["messages"]] == [["role", "content"]] * 3

@@ -36,9 +36,12 @@ class Loader:
     def has_exited(self) -> bool:
         return self._triton.has_exited
 
+    async def is_live(self) -> bool:
+        return await self._client.is_live()
+
     async def wait_until_live(self) -> None:
         while not self._triton.has_exited:
-            if await self._client.is_live():
+            if await self.is_live():
                 return
             await asyncio.sleep(0.05)
         raise SetupError(f"Triton did not start: {self._triton.last_words()}.")

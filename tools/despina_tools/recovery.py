@@ -12,6 +12,8 @@ from despina_wire.errors import SetupError
 from despina_wire.logs import log
 
 _WATCH_SECONDS = 0.25
+_PROBE_SECONDS, _MISSED_PROBES = 4, 5
+"""With a probe's own timeout, about 30 s of silence."""
 _DEATHS_PER_TRITON = 32
 """Triton never frees what a dead stage's open requests hold, which is about 70 threads for a model."""
 
@@ -28,12 +30,15 @@ class Recovery:
 
     async def watch(self) -> str:
         """Returns a fault that only a new Triton can mend."""
+        self._tasks.add(probing := asyncio.create_task(self._until_silent()))
         try:
             deaths = 0
             while not self._loader.has_exited:
                 for stage, lifetime in self._loader.take_dead().items():
                     self._mourn(stage, lifetime)
                     deaths += 1
+                if probing.done():
+                    return "Triton has stopped answering."
                 is_idle = not any(load.requests for model in self._models for load in model.loads)
                 if deaths >= _DEATHS_PER_TRITON * (1 if is_idle else 2):
                     return f"Triton holds the remains of {deaths} stages."
@@ -43,6 +48,12 @@ class Recovery:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _until_silent(self) -> None:
+        missed = 0
+        while missed < _MISSED_PROBES:
+            await asyncio.sleep(_PROBE_SECONDS)
+            missed = 0 if await self._loader.is_live() else missed + 1
 
     def _mourn(self, stage: str, lifetime: float) -> None:
         works = [self._revive_control(lifetime)] if stage == tensors.CONTROL_MODEL else []

@@ -112,7 +112,7 @@ class Residency:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         for model in self._shelf.models.values():
-            model.state, model.loads = "unloaded", []
+            model.state, model.failure, model.loads = "unloaded", model.failure if model.loads_at_start else "", []
 
     def _start(self, names: tuple[str, ...]) -> None:
         if names[0] in self._withdrawn:

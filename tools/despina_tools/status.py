@@ -7,7 +7,6 @@ from functools import partial
 from http import HTTPStatus
 
 from despina_tools.supervisor import Supervisor
-from despina_wire.catalogue import why_not_ready
 
 
 async def serve_status(listener: socket.socket, supervisor: Supervisor) -> asyncio.Server:
@@ -30,7 +29,7 @@ async def _page(supervisor: Supervisor, path: bytes) -> tuple[HTTPStatus, str]:
         case b"/health/live":
             return HTTPStatus.OK, "live\n"
         case b"/health/ready":
-            fault = why_not_ready(supervisor.catalogue())
+            fault = await supervisor.fault()
             return HTTPStatus.SERVICE_UNAVAILABLE if fault else HTTPStatus.OK, f"{fault or 'ready'}\n"
         case b"/metrics":
             return HTTPStatus.OK, await supervisor.metrics()

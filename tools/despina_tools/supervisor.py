@@ -26,7 +26,15 @@ from despina_tools.settings import Settings
 from despina_tools.shelf import Shelf
 from despina_tools.triton import run_triton
 from despina_wire import tensors
-from despina_wire.catalogue import LOAD_SOCKET_VARIABLE, METRICS_QUERY, POLL_SECONDS, Catalogue, Lease, ServedModel
+from despina_wire.catalogue import (
+    LOAD_SOCKET_VARIABLE,
+    METRICS_QUERY,
+    POLL_SECONDS,
+    Catalogue,
+    Lease,
+    ServedModel,
+    why_not_ready,
+)
 from despina_wire.client import TritonClient
 from despina_wire.errors import RequestError, SetupError, unavailable
 from despina_wire.logs import log
@@ -81,6 +89,12 @@ class Supervisor:
     def catalogue(self) -> Catalogue:
         has_started, may_unload = self._residency is not None, bool(self._settings.memory_budget)
         return Catalogue(self._models, has_started, may_unload, is_draining=self._is_draining)
+
+    async def fault(self) -> str:
+        """Empty while it is ready."""
+        if fault := why_not_ready(self.catalogue()):
+            return fault
+        return "" if self._loader and await self._loader.is_live() else "Triton does not answer."
 
     async def metrics(self) -> str:
         return await Gauges(self._models, self._loader, self._restarts).text(self._settings.triton_metrics_port)

@@ -23,7 +23,8 @@ export function userMessage(text, pictures) {
 export class Chat {
   #messages = [];
   #speaker = null;
-  #forms = [];
+  #calls = [];
+  #form = null;
 
   /** `onResults` gets the messages that answer a reply's calls, once the user has typed them all. */
   constructor(onResults) {
@@ -34,7 +35,7 @@ export class Chat {
     this.#speaker?.close();
   }
 
-  /** The history takes `added` only with a reply, so that a refused message does not spoil the later ones. */
+  /** The history takes `added` only if its reply ends well or is stopped, so that it can be sent again. */
   async reply(added, turn, earlierStages, signal) {
     const body = this.#body(added);
     this.hush();
@@ -51,12 +52,24 @@ export class Chat {
         const rate = chunk.timings.predicted_per_second;
         turn.time([...earlierStages, ...chunk.metrics.stage_metrics], rate && `${rate.toFixed(0)} tokens/s`, cut);
       }
-    } finally {
-      if (reply.content || calls.length) {
-        this.#messages.push(...added, reply);
-        this.#askForResults(reply, calls);
-      }
+    } catch (error) {
+      if (!signal.aborted) throw error;
+      cut = "stopped";
     }
+    if (!(reply.content || calls.length)) return;
+    this.#messages = [...this.#history(added), reply];
+    this.#askForResults(cut ? [] : calls);
+  }
+
+  /** Calls enter it only with their results, since a template may refuse one without. */
+  #history(added) {
+    if (added[0].role !== "tool") return [...this.#messages, ...added];
+    const tool_calls = this.#calls.map(({ id, name, code }) => ({
+      id,
+      type: "function",
+      function: { name, arguments: code.textContent },
+    }));
+    return [...this.#messages.slice(0, -1), { ...this.#messages.at(-1), tool_calls }, ...added];
   }
 
   #body(added) {
@@ -65,7 +78,7 @@ export class Chat {
     const speaks = byId("speak").checked;
     return {
       model: byId("model").value,
-      messages: [...(system ? [{ role: "system", content: system }] : []), ...this.#messages, ...added],
+      messages: [...(system ? [{ role: "system", content: system }] : []), ...this.#history(added)],
       temperature: numberIn("temperature"),
       max_completion_tokens: numberIn("max-tokens"),
       enable_thinking: byId("think").checked || undefined,
@@ -86,23 +99,18 @@ export class Chat {
     }
   }
 
-  /** Calls enter the history only with their results, since a template may refuse one without. */
-  #askForResults(reply, calls) {
-    this.#forms.splice(0).forEach((form) => form.remove());
+  #askForResults(calls) {
+    this.#form?.remove();
+    this.#calls = calls;
     if (!calls.length) return;
     const inputs = calls.map(({ name }) => element("input", { required: true, placeholder: `The result of ${name}` }));
     const form = element("form", {}, ...inputs, element("button", {}, "Return"));
     form.onsubmit = (event) => {
       event.preventDefault();
-      reply.tool_calls = calls.map(({ id, name, code }) => ({
-        id,
-        type: "function",
-        function: { name, arguments: code.textContent },
-      }));
       this.onResults(calls.map(({ id }, index) => ({ role: "tool", tool_call_id: id, content: inputs[index].value })));
     };
     calls.at(-1).box.append(form);
-    this.#forms.push(form);
+    this.#form = form;
     inputs[0].focus();
   }
 }

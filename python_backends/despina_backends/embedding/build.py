@@ -52,7 +52,8 @@ def trace(recipe: Recipe, precision: str, path: Path) -> tuple[EmbedderShape, To
     probes = [np.resize(sample, min(length, context_length)) for length in (_LONGEST_PROBE, 13, 1)]
     expected = np.concatenate([network(*_tensors([probe], pad_id)).numpy() for probe in probes])
     if precision == "fp16":
-        network.encoder.half()
+        for weight in network.encoder.parameters():  # Not its buffers: rotary angles need their precision.
+            weight.data = weight.data.half()
     _export(network, example, path)
     _check(GraphRunner(path, pad_id, threads=1), probes, expected, _TOLERANCES[precision])
     return shape, sample

@@ -8,7 +8,7 @@ import numpy as np
 
 from despina_backends.embedding.batching import plan_batch
 from despina_backends.embedding.graph import EmbedderShape
-from despina_backends.embedding.options import EmbedOptions
+from despina_backends.embedding.options import BATCH_TOKENS, GPU_BATCH_TOKENS, EmbedOptions
 from despina_backends.embedding.runner import Tokens, Vectors
 from despina_backends.text.loop import Emit, EngineLoop
 from despina_wire.embedding_events import Embedded
@@ -56,7 +56,7 @@ class EmbedEngine(EngineLoop[_Job]):
         self.runs_on = runs_on or RunsOn("embed", "onnxruntime", "cpu", "fp32")
         self._run = run
         self._shape = shape
-        self._budget = options.batch_tokens
+        self._budget = options.batch_tokens or (BATCH_TOKENS if self.runs_on.device == "cpu" else GPU_BATCH_TOKENS)
         self._turns: deque[_Job] = deque()
         super().__init__(_AT_ONCE + options.max_queued)
 

@@ -10,6 +10,8 @@ from despina_backends.text.options import ContextLength
 
 DEFAULT_CONTEXT_LENGTH = 4096
 """Attention's scores take a gigabyte at this length, and four times that at twice the length."""
+BATCH_TOKENS, GPU_BATCH_TOKENS = 512, 8192
+"""More is no faster on a CPU, and keeps a new request waiting longer."""
 
 
 class EmbedOptions(DeviceOptions, kw_only=True):
@@ -17,5 +19,5 @@ class EmbedOptions(DeviceOptions, kw_only=True):
     context_length: ContextLength = DEFAULT_CONTEXT_LENGTH
     """The model's own limit holds if that is lower."""
     max_queued: Annotated[int, Meta(ge=0)] = 256
-    batch_tokens: Positive = 512
-    """Counting padding. More is no faster on a CPU, and keeps a new request waiting longer."""
+    batch_tokens: Positive | None = None
+    """Counting padding."""

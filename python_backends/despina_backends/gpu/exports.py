@@ -11,7 +11,7 @@ import msgspec
 from despina_backends.graphs import builder
 from despina_backends.graphs.store import cache_home, cached, reading
 
-FORMAT = 1
+FORMAT = 2
 """Raise this with any change to what an export writes."""
 
 GRAPH_FILE = "graph.onnx"

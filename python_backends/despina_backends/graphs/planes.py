@@ -30,11 +30,21 @@ class Planes:
         graph = self._graph
         planes = graph.op("Transpose", x, perm=[0, 3, 1, 2])
         grouped = graph.op("Reshape", planes, graph.ints(0, groups, -1))
-        plain = graph.constant(np.ones(groups, np.float32)), graph.constant(np.zeros(groups, np.float32))
-        normal = graph.op("InstanceNormalization", grouped, *plain, epsilon=epsilon)
+        normal = self._normalized(grouped, groups, epsilon)
         y = graph.op("Transpose", graph.op("Reshape", normal, graph.op("Shape", planes)), perm=[0, 2, 3, 1])
         y = graph.op("Add", graph.op("Mul", y, graph.constant(gain)), graph.constant(bias))
         return graph.op("Mul", y, graph.op("Sigmoid", y)) if with_silu else y
+
+    def _normalized(self, grouped: str, groups: int, epsilon: float) -> str:
+        plain = (self._graph.constant(np.full(groups, value, np.float32)) for value in (1, 0))
+        return self._graph.op("InstanceNormalization", grouped, *plain, epsilon=epsilon)
+
+
+class DevicePlanes(Planes):
+    def _normalized(self, grouped: str, groups: int, epsilon: float) -> str:
+        """At this opset, ONNX Runtime's CUDA provider would leave an InstanceNormalization to the CPU."""
+        plain = (self._graph.constant(np.full(1, value, np.float32)) for value in (1, 0))
+        return self._graph.op("LayerNormalization", grouped, *plain, epsilon=epsilon)
 
 
 class KernelPlanes(Planes):

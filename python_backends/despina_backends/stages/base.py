@@ -34,6 +34,8 @@ class Reply:
 
     def __init__(self, request: Any, outbox: Outbox, on_end: Callable[["Reply", list[Event]], None]) -> None:
         self.request_id: str = request.request_id()
+        self.has_work = False
+        """Otherwise the stage only follows an earlier one's events."""
         self.log_id = ""
         """Set if its end is to be logged."""
         self.began = time.perf_counter()
@@ -93,7 +95,8 @@ class Stage(ABC):
 
     def queue(self) -> tuple[int, int]:
         """How many run, and how many wait. It is called from another thread."""
-        return min(len(self._open), 1), max(len(self._open) - 1, 0)
+        count = sum(reply.has_work for reply in self._open.copy())
+        return min(count, 1), max(count - 1, 0)
 
     def initialize(self, args: dict[str, str]) -> None:
         inherit_logs()
@@ -139,6 +142,7 @@ class Stage(ABC):
             return
         work, upstream = _input(request, tensors.REQUEST), _input(request, tensors.UPSTREAM)
         events = Packed(upstream).decode(list[Event]) if upstream else []
+        reply.has_work = bool(work)
         # Of the many batches that a stage only follows, the last stands for all.
         if request_log.isEnabledFor(logging.INFO) and (work or (events and isinstance(events[-1], Done | Failed))):
             reply.log_id = json.loads(request.parameters()).get(tensors.LOG_ID, reply.request_id)

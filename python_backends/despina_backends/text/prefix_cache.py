@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -71,7 +72,8 @@ class PrefixCache:
                 partial = path.pop()
                 if len(partial.token_ids) == length % BLOCK_TOKENS:  # Its longer version is about to be stored.
                     self._remove(partial)
-            self._extend(partition, path, token_ids, slot)
+            with suppress(MemoryError):  # A prefix is only worth what room there is.
+                self._extend(partition, path, token_ids, slot)
         self._touch(path)
 
     def _extend(self, partition: str, path: list[_Block], token_ids: list[int], slot: int) -> None:

@@ -12,7 +12,7 @@ from despina_backends.diffusion.layout import Layout
 from despina_backends.gpu.exporting import Sample, finish_export
 from despina_backends.gpu.exports import GRAPH_FILE
 from despina_backends.gpu.reference import TOLERANCE
-from despina_backends.graphs.planes import Planes
+from despina_backends.graphs.planes import DevicePlanes
 from despina_backends.graphs.standard import standard_graph
 from despina_backends.machine import usable_cores
 
@@ -23,7 +23,7 @@ _LEAST_SIDE = 128
 def export_part(layout: Layout, name: str, precision: str, folder: Path) -> None:
     kind, module, sample = PARTS[name], load_part(layout, name), Sample()
     with standard_graph(folder / GRAPH_FILE, precision) as graph:
-        kind.emit(Blocks(graph, Planes(graph)), module)
+        kind.emit(Blocks(graph, DevicePlanes(graph)), module)
     session = on_cpu(Graph(folder / GRAPH_FILE, None), usable_cores(), spins=False, is_fused=True)
 
     def run(inputs: dict[str, Tensor]) -> list[Tensor]:

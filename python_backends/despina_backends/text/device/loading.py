@@ -1,5 +1,6 @@
 """Choose the best runner that works on a device, and size its cache."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -65,4 +66,9 @@ class DeviceLoader:
         slot_bytes = capacity_for(self._context_length) * bytes_per_token(shapes, dtype)
         budget = plan_budget(self.options, free_bytes, slot_bytes)
         self.options = replace(self.options, prefix_cache_mb=budget.prefix_cache_mb)
-        return DeviceSlots(shapes, budget.num_slots, self._context_length, dtype, device)
+        slots = DeviceSlots(shapes, budget.num_slots, self._context_length, dtype, device)
+        if self._placement.gpu:
+            # torch keeps what is freed for this process, so a model that loads later does not count it as free.
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(budget.prefix_cache_mb << 20, dtype=torch.uint8, device=device)
+        return slots

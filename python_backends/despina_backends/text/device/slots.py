@@ -37,7 +37,10 @@ class DeviceSlots:
         self._regions = list(regions.values())
 
     def save(self, slot: int, start: int, stop: int) -> list[Tensor]:
-        return [region[:, slot, :, start:stop].clone() for region in self._regions]
+        try:
+            return [region[:, slot, :, start:stop].clone() for region in self._regions]
+        except torch.OutOfMemoryError:
+            raise MemoryError from None
 
     def restore(self, saved: list[Tensor], slot: int, start: int, stop: int) -> None:
         for region, tensor in zip(self._regions, saved, strict=True):

@@ -73,6 +73,8 @@ class StaticNetwork:
             try:
                 wanted = torch.tensor(step.wanted + [0] * (padded - count))
                 return self.replays.run(key, run, inputs | {"wanted": wanted})[:count].clone()
+            except torch.OutOfMemoryError:
+                pass  # There may be room for the graph later.
             except RuntimeError as error:
                 self.replays, self.why_no_graphs = None, f"recording failed: {str(error).splitlines()[0]}"
                 print(f"despina: Going on with no CUDA graphs, since {self.why_no_graphs}", file=sys.stderr, flush=True)
