@@ -12,6 +12,7 @@ import pytest
 
 from despina_tools.cli import read_settings
 from despina_tools.platform_check import require_supported_platform
+from despina_tools.ports import reserve
 from despina_wire.errors import SetupError
 from support.checkpoints import DEFAULT
 from support.servers import DESPINA, ROOT, endless_stream, is_gone, regions_of, serving, user, wait_until
@@ -119,3 +120,10 @@ def test_a_repository_of_ones_own_is_served(tiny, tmp_path):
         config.write_text(config.read_text().replace(DEFAULT, str(tiny("qwen3"))), "utf-8-sig", newline="\r\n")
     with serving("--model-repository", folder) as server:
         assert server.chat().json()["model"] == "qwen3"
+
+
+def test_a_reserved_port_is_kept_from_others_and_open_to_triton():
+    with reserve("127.0.0.1", 0, "") as holder, socket.socket() as other:
+        with pytest.raises(OSError, match="in use"):
+            other.bind(holder.getsockname())
+        socket.create_server(holder.getsockname()).close()

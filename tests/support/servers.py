@@ -1,6 +1,7 @@
 """Start the real `despina serve`, and talk to it."""
 
 import json
+import random
 import re
 import signal
 import socket
@@ -21,8 +22,11 @@ DESPINA = str(Path(sys.executable).with_name("despina"))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below those that the kernel hands out, which any connection might take before the port is used."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def wait_until(condition, seconds=120, pause=0.05):

@@ -20,6 +20,15 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
 
 
+def reserve(host: str, port: int, flag: str) -> socket.socket:
+    """For a child to listen on. While this is bound, the kernel gives the port to no other socket that wants any."""
+    with listen(host, port, flag) as listener:
+        holder, place = socket.socket(listener.family), listener.getsockname()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(place)
+    return holder
+
+
 def address(host: str, port: int) -> str:
     """How a client on this machine reaches what listens there."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 
 from despina_tools.announcing import announce_api, announce_triton, warn_of_exposure
-from despina_tools.ports import address, listen
+from despina_tools.ports import address, listen, reserve
 from despina_tools.settings import Settings
 from despina_wire.logs import log
 
@@ -23,17 +23,19 @@ def serve(settings: Settings) -> None:
     listener = None if settings.triton_only else listen(settings.host, settings.port, "--port")
     status = listen(settings.triton_host, settings.status_port, "--status-port") if settings.status_port else None
     warn_of_exposure(settings, listener)
-    uvloop.run(_serve(settings if settings.frontend_only else _with_triton_ports(settings), listener, status))
+    with ExitStack() as ports:
+        uvloop.run(
+            _serve(settings if settings.frontend_only else _with_triton_ports(settings, ports), listener, status)
+        )
 
 
-def _with_triton_ports(settings: Settings) -> Settings:
+def _with_triton_ports(settings: Settings, ports: ExitStack) -> Settings:
     wanted = [
         (settings.triton_host, settings.triton_port, "--triton-port"),
         (settings.triton_host, settings.triton_http_port, "--triton-http-port"),
         ("127.0.0.1", 0, ""),
     ]
-    with ExitStack() as stack:
-        grpc, http, metrics = (stack.enter_context(listen(*each)).getsockname()[1] for each in wanted)
+    grpc, http, metrics = (ports.enter_context(reserve(*each)).getsockname()[1] for each in wanted)
     return replace(settings, triton_port=grpc, triton_http_port=http, triton_metrics_port=metrics)
 
 

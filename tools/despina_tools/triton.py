@@ -26,8 +26,8 @@ from despina_wire.errors import SetupError
 from despina_wire.logs import relay
 
 _LOG_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ \S+\] ")
-_HARMLESS = re.compile(r"E.* ensemble_scheduler\.cc:.*unable to create stream for ")
-"""With no GPU, Triton logs this as an error for every ensemble that it loads, and then does without."""
+_HARMLESS = re.compile(r"E.* (ensemble_scheduler\.cc:.*unable to create stream for |.*CudaDriverHelper has not been)")
+"""With no GPU, Triton logs these as errors, and then does without."""
 _DISMISSAL_SECONDS = 2
 _RESTRICTED = "model-repository,logging"
 
