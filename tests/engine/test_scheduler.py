@@ -178,3 +178,25 @@ def test_when_memory_runs_out_the_newest_sequence_gives_way():
     for _ in range(30):
         rig.step()
     assert (list(rig.scheduler.running), rig.scheduler.waiting) == ([old], [new])
+
+
+def test_the_queue_leaves_out_those_that_free_slots_await():
+    rig = Rig(num_slots=3)
+    counts = []
+    for _ in range(5):
+        rig.add([1] * 100)
+        counts.append(rig.scheduler.num_queued)
+    assert counts == [0, 0, 0, 1, 2]
+    rig.step()  # The first computes the prompt that all share.
+    assert (len(rig.scheduler.waiting), rig.scheduler.num_queued) == (4, 2)
+
+
+def test_the_queue_holds_those_that_lack_memory_until_they_have_it():
+    rig = Rig(budget=100)
+    rig.add([1] * 70)
+    rig.add([2] * 70)
+    rig.step()
+    assert (len(rig.scheduler.running), rig.scheduler.num_queued) == (1, 1)
+    rig.drain()
+    rig.add([3])
+    assert rig.scheduler.num_queued == 0

@@ -15,7 +15,7 @@ from despina_wire.catalogue import ServedModel
 _LOADS = {
     "requests": ("despina_stage_requests", "Requests that a stage has taken and not finished."),
     "running": ("despina_slots_in_use", "Sequences that hold a slot; in other stages, 1 while there is work."),
-    "waiting": ("despina_queue_length", "Sequences that wait for a slot; in other stages, requests beyond one."),
+    "waiting": ("despina_queue_length", "Sequences that lack a slot or memory; in other stages, requests beyond one."),
 }
 
 

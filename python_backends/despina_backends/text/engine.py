@@ -62,7 +62,7 @@ class Engine(EngineLoop[Job]):
         return cancel
 
     def queue(self) -> tuple[int, int]:
-        return len(self._scheduler.running), len(self._scheduler.waiting)
+        return len(self._scheduler.running), self._scheduler.num_queued
 
     def close(self) -> None:
         self._compilers.shutdown(cancel_futures=True)

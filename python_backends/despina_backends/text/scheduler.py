@@ -61,10 +61,17 @@ class Scheduler:
         self.running: dict[Sequence, int] = {}
         # These keep their slots through one more admission, so that waiting sequences can copy from them.
         self._ended: dict[Sequence, int] = {}
+        self._lacked_room = False
 
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running or self._ended)
+
+    @property
+    def num_queued(self) -> int:
+        """Those that lack a slot or memory. One that is about to be placed, or waits to share a prompt, does not."""
+        num_free = 0 if self._lacked_room else self._slots.num_slots - len(self.running)
+        return max(0, len(self.waiting) - num_free)
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=Sequence.rank)
@@ -76,26 +83,28 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[tuple[Sequence, Chunk]]:
-        self._admit()
+        self._lacked_room = not self._admit()
         while self._ended:
             self._vacate(*self._ended.popitem())
         while self._num_held_tokens() > self._slots.budget_tokens:
             self._preempt(max(self.running, key=Sequence.rank))
         return [(sequence, self._chunk(sequence, length)) for sequence, length in self._share_step().items() if length]
 
-    def _admit(self) -> None:
+    def _admit(self) -> bool:
+        """Whether there was room for all that were ready."""
         for sequence in list(self.waiting):
             if len(self.running) == self._slots.num_slots and not self._outranked_by(sequence):
-                return
+                return False
             if self._should_wait(sequence):
                 continue
             while self._ended and not self._has_room(sequence):
                 self._vacate(*self._ended.popitem())
             while not self._has_room(sequence):
                 if not (outranked := self._outranked_by(sequence)):
-                    return
+                    return False
                 self._preempt(max(outranked, key=Sequence.rank))
             self._place(sequence)
+        return True
 
     def _outranked_by(self, sequence: Sequence) -> list[Sequence]:
         return [other for other in self.running if other.priority > sequence.priority]
