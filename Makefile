@@ -9,8 +9,9 @@ BIN := $(VENV)/bin
 run: $(VENV)/.installed
 	@exec $(BIN)/despina serve $(ARGS)
 
+# Torch's idle threads would otherwise spin on the cores that the other test process needs.
 test: $(VENV)/.dev $(BIN)/perf_analyzer
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
