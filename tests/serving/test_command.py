@@ -12,10 +12,10 @@ import pytest
 
 from despina_tools.cli import read_settings
 from despina_tools.platform_check import require_supported_platform
-from despina_tools.ports import reserve
+from despina_tools.ports import listen, reserve
 from despina_wire.errors import SetupError
 from support.checkpoints import DEFAULT
-from support.servers import DESPINA, ROOT, endless_stream, is_gone, regions_of, serving, user, wait_until
+from support.servers import DESPINA, ROOT, endless_stream, free_port, is_gone, regions_of, serving, user, wait_until
 
 
 def refusal(*arguments):
@@ -123,7 +123,13 @@ def test_a_repository_of_ones_own_is_served(tiny, tmp_path):
 
 
 def test_a_reserved_port_is_kept_from_others_and_open_to_triton():
-    with reserve("127.0.0.1", 0, "") as holder, socket.socket() as other:
+    with reserve(listen("127.0.0.1", 0, "")) as holder, socket.socket() as other:
         with pytest.raises(OSError, match="in use"):
             other.bind(holder.getsockname())
         socket.create_server(holder.getsockname()).close()
+
+
+def test_two_of_tritons_ports_cannot_be_the_same():
+    port = free_port()
+    message = refusal("--triton-port", port, "--triton-http-port", port)
+    assert message.endswith("already in use; choose another with --triton-http-port.")

@@ -20,9 +20,9 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}.") from None
 
 
-def reserve(host: str, port: int, flag: str) -> socket.socket:
-    """For a child to listen on. While this is bound, the kernel gives the port to no other socket that wants any."""
-    with listen(host, port, flag) as listener:
+def reserve(listener: socket.socket) -> socket.socket:
+    """Trade it for a socket that lets a child listen on its port, and keeps the kernel from handing that out."""
+    with listener:
         holder, place = socket.socket(listener.family), listener.getsockname()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind(place)

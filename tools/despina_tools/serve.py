@@ -24,9 +24,9 @@ def serve(settings: Settings) -> None:
     status = listen(settings.triton_host, settings.status_port, "--status-port") if settings.status_port else None
     warn_of_exposure(settings, listener)
     with ExitStack() as ports:
-        uvloop.run(
-            _serve(settings if settings.frontend_only else _with_triton_ports(settings, ports), listener, status)
-        )
+        if not settings.frontend_only:
+            settings = _with_triton_ports(settings, ports)
+        uvloop.run(_serve(settings, listener, status))
 
 
 def _with_triton_ports(settings: Settings, ports: ExitStack) -> Settings:
@@ -35,7 +35,8 @@ def _with_triton_ports(settings: Settings, ports: ExitStack) -> Settings:
         (settings.triton_host, settings.triton_http_port, "--triton-http-port"),
         ("127.0.0.1", 0, ""),
     ]
-    grpc, http, metrics = (ports.enter_context(reserve(*each)).getsockname()[1] for each in wanted)
+    listeners = [ports.enter_context(listen(*each)) for each in wanted]  # All at once, so that no two share a port.
+    grpc, http, metrics = (ports.enter_context(reserve(each)).getsockname()[1] for each in listeners)
     return replace(settings, triton_port=grpc, triton_http_port=http, triton_metrics_port=metrics)
 
 
