@@ -20,7 +20,7 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1] / "python_backends"))
 from despina_backends.llm.runners.chunk import Chunk, SamplingMetadata
 from despina_backends.llm.runners.device.cuda_graphs import CudaRecorder
-from despina_backends.llm.runners.device.runner import DeviceKVCache, DeviceRunner
+from despina_backends.llm.runners.device.runner import DeviceRunner, DeviceSlotStore
 from despina_backends.llm.runners.device.static import StaticNetwork
 
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -106,7 +106,7 @@ def main() -> int:
     own.set_attn_implementation("eager")
     network = StaticNetwork(own, CudaRecorder(own.device) if is_cuda else None)
     runner = DeviceRunner(
-        network, DeviceKVCache(network.shapes, max(STREAMS), 4 * PROMPT_TOKENS + asked.tokens, own.dtype, device)
+        network, DeviceSlotStore(network.shapes, max(STREAMS), 4 * PROMPT_TOKENS + asked.tokens, own.dtype, device)
     )
     hardware = torch.cuda.get_device_name(device) if is_cuda else "the CPU"
     print(

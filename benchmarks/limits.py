@@ -1,72 +1,96 @@
-"""How near one stream comes to the memory's bandwidth, and what a running server adds to the graph's own time.
+"""How near a model's passes come to the machine's limits: bandwidth for decode, and 8-bit arithmetic for prefill.
 
-python benchmarks/limits.py [URL]
+python benchmarks/limits.py [MODEL] [--precision int8]
 
-The server must serve the default model with --draft-tokens 0, so that a token is a step.
+Each pass takes turns with a loop that only reads as many bytes, or only multiplies as many. A prefill's count has its
+attention, which runs in float32 at a quarter of that rate at best. AMX's limit is not measured.
 """
 
 import argparse
-import json
+import ctypes
+import mmap
 import statistics
+import subprocess
+import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from urllib.request import ProxyHandler, Request, build_opener
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.machine import usable_cores
-from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.block_pool import blocks_for
+from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.models.graph import find_graph
-from despina_backends.llm.runners.base import Runner
-from despina_backends.llm.runners.chunk import Chunk
+from despina_backends.llm.models.tables import DecoderTables
+from despina_backends.llm.runners.base import run_alone
+from despina_backends.llm.runners.pages import reserve
+from despina_backends.runtime import kernels
 from despina_backends.runtime.spec import WEIGHTS_FILE
 
-MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-STEPS, ROUNDS = 24, 41
-"""Many short turns, since a shared machine's speed drifts within seconds."""
+DEPTH, ROUNDS = 3000, 9
+MEMORY_BYTES = 1 << 30
 
 
-def read_seconds(memory: np.ndarray) -> float:
-    """The time that all cores need to read it once."""
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        parts = np.array_split(memory, usable_cores()) * 4
-        started = time.perf_counter()
-        list(pool.map(np.max, parts))
-        return (time.perf_counter() - started) / 4
-
-
-def graph_seconds(runner: Runner) -> float:
+def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
-    for position in range(1, STEPS + 1):
-        runner.run([Chunk(0, position, [100], 1)])
-    return (time.perf_counter() - started) / STEPS
+    work()
+    return time.perf_counter() - started
 
 
-def server_seconds(url: str) -> float:
-    body = {"prompt": "Once", "max_tokens": STEPS + 1, "ignore_eos": True, "temperature": 0, "stream": True}
-    request = Request(f"{url}/completions", json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with build_opener(ProxyHandler({})).open(request) as response:
-        # Parsed afterwards, since this client shares the server's cores.
-        lines = [(time.perf_counter(), line) for line in response]
-    times = [at for at, line in lines if line.startswith(b"data: {") and json.loads(line[6:])["choices"][0]["text"]]
-    return (times[-1] - times[0]) / STEPS
+class Limits:
+    """Each method gives a rate for all cores."""
+
+    def __init__(self) -> None:
+        with tempfile.NamedTemporaryFile() as file:
+            flags = ["-O2", "-march=native", "-shared", "-fPIC", f"-I{Path(kernels.__file__).parent}"]
+            subprocess.run(["gcc", *flags, Path(__file__).with_suffix(".c"), "-o", file.name], check=True)
+            self._library = ctypes.CDLL(file.name)
+        self._pool = ThreadPoolExecutor(usable_cores())
+        memory = np.frombuffer(reserve(MEMORY_BYTES, mmap.MADV_HUGEPAGE), np.uint8)
+        memory.fill(1)
+        self._parts = np.array_split(memory, usable_cores())
+
+    def bytes_read(self) -> float:
+        def read(part: np.ndarray) -> None:
+            self._library.read_memory(part.ctypes, ctypes.c_long(len(part) // 256 * 256))
+
+        return MEMORY_BYTES / seconds(lambda: list(self._pool.map(read, self._parts)))
+
+    def multiplications(self) -> float:
+        counts = [ctypes.c_long(10**11)] * usable_cores()
+        return 10**11 * len(counts) / seconds(lambda: list(self._pool.map(self._library.multiply_bytes, counts)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("url", nargs="?", default="http://127.0.0.1:8000/v1")
-    url, checkpoint = parser.parse_args().url, find_checkpoint(MODEL)
-    runner = load_runner(checkpoint, EngineOptions(checkpoint=MODEL))
-    size = find_graph(checkpoint, "int8").path.with_name(WEIGHTS_FILE).stat().st_size
-    memory = np.ones(size // 4, np.int32)
-    rounds = [(read_seconds(memory), graph_seconds(runner), server_seconds(url)) for _ in range(ROUNDS)]
-    read, graph, served = (statistics.median(column) for column in zip(*rounds, strict=True))
-    overhead = statistics.median(1 - graph / served for _, graph, served in rounds)
-    print(f"reading {size / 1e6:.0f} MB: {read * 1e3:.1f} ms, or {size / read / 1e9:.0f} GB/s")
-    print(f"the graph alone: {graph * 1e3:.1f} ms, {read / graph:.0%} of that limit")
-    print(f"through the server: {served * 1e3:.1f} ms, {read / served:.0%} of it; all else is {overhead:.1%}")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--precision", default="int8")
+    asked = parser.parse_args()
+    checkpoint, limits = find_checkpoint(asked.model), Limits()
+    runner = load_runner(checkpoint, EngineOptions(checkpoint="", precision=asked.precision))
+    folder = find_graph(checkpoint, asked.precision).folder
+    weight_bytes, shape = (folder / WEIGHTS_FILE).stat().st_size, DecoderTables(folder).shape
+    projections = [each for matmul in shape.matmuls for each in matmul]
+    per_token = sum(each.inputs * each.outputs for each in projections)
+    per_key = 2 * sum(each.outputs for each in projections if each.name.endswith("q_proj"))
+    for store in runner.stores:
+        store.pages[: blocks_for(DEPTH + STEP_TOKENS)] = 0  # Untouched memory would be one page of zeros.
+    for rows, depth in [(1, 0), (8, 0), (1, DEPTH), (STEP_TOKENS, 0), (STEP_TOKENS, DEPTH)]:
+        if is_decode := rows <= 8:
+            work, limit = weight_bytes + blocks_for(depth) * sum(s.page_bytes for s in runner.stores), limits.bytes_read
+        else:
+            work, limit = rows * (per_token + per_key * (depth + rows / 2)), limits.multiplications
+        run = partial(run_alone, runner, depth, list(range(100, 100 + rows)), rows if is_decode else 1)
+        rounds = [(seconds(run), limit()) for _ in range(ROUNDS)]
+        taken, rate = map(statistics.median, zip(*rounds, strict=True))
+        share = statistics.median(work / each / rate for each, rate in rounds)
+        unit = "GB/s" if is_decode else "billion multiplications/s"
+        print(f"{rows} rows, {depth} deep: {taken * 1e3:.1f} ms, {share:.0%} of {rate / 1e9:.0f} {unit}", flush=True)
 
 
 if __name__ == "__main__":

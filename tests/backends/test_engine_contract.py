@@ -20,7 +20,6 @@ from despina_backends.diffusion.encoder import EncodeEngine
 from despina_backends.diffusion.kind import DiffusionOptions
 from despina_backends.embedding.engine import EmbeddingEngine
 from despina_backends.embedding.kind import EmbedOptions
-from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import EngineOptions, PromptOptions
 from despina_backends.llm.prompt_engine import PromptEngine
@@ -47,7 +46,7 @@ from support.checkpoints import SMALL
 from support.diffusion import attached, scene
 from support.embedders import MINILM
 from support.jobs import Call
-from support.scripted import ScriptedRunner
+from support.scripted import ScriptedRunner, scripted_engine
 from support.servers import wait_until
 from support.vision import chat_request, load_input_processor, noise, user_message
 
@@ -109,7 +108,7 @@ def prompt(gate, fixture):
 
 def llm(gate, fixture):
     gate.hold(runner := ScriptedRunner(lambda _: 100, num_slots=2), "run")
-    engine = LLMEngine(runner, fixture("text_model"), EngineOptions(checkpoint="", max_sequences=2, max_queued=2))
+    engine = scripted_engine(runner, fixture("text_model"), max_sequences=2, max_queued=2)
     first_ids = itertools.count(200)  # A prompt would wait for another with the same prefix.
     return Case(engine, lambda owner: Task(prompts=[Prompt([next(first_ids)])], sampling=sampling(owner)), 4, (2, 1))
 

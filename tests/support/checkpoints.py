@@ -39,6 +39,7 @@ ON_GRAPH = {
     "mistral": _LLAMA | {"sliding_window": 12},
     "qwen2": _LLAMA | _BOTH_KINDS | {"use_sliding_window": True},
     "qwen3": _LLAMA,
+    "smollm3": _LLAMA | {"no_rope_layers": [1, 0]},
     "gemma": _LLAMA | {"tie_word_embeddings": False},
     "gemma2": _LLAMA | _BOTH_KINDS | {"attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
     "gemma3_text": _LLAMA | _BOTH_KINDS | {"tie_word_embeddings": False},

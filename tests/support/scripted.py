@@ -4,21 +4,56 @@ import threading
 
 import numpy as np
 
-from despina_backends.llm.runners.kv_cache import HostKVCache
+from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
+from despina_backends.llm.engine import EngineSetup, LLMEngine
+from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.kv_cache import KVBudget
+from despina_backends.llm.speculative import PassCost
+
+COST = PassCost(first_row=8, early_row=0.3, late_row=0.75)
+
+
+class ListStore(PageStore):
+    """A page is a list with any value for each token, and a token counts as a byte."""
+
+    page_bytes = BLOCK_TOKENS
+
+    def __init__(self, window=0, is_recurrent=False, shares_pages=True):
+        self.window, self.is_recurrent, self.shares_pages = window, is_recurrent, shares_pages
+        self.pages = {}
+        self.num_copied = 0
+
+    def place(self, page, slot, block):
+        assert page not in self.pages
+        self.pages[page] = [None] * BLOCK_TOKENS
+
+    def copy(self, source, target, num_tokens):
+        self.pages[target][:num_tokens] = self.pages[source][:num_tokens]
+        self.num_copied += num_tokens
+
+    def free(self, page):
+        del self.pages[page]
+
+    def write(self, table, start, values):
+        for position, value in enumerate(values, start):
+            self.pages[table[position // BLOCK_TOKENS]][position % BLOCK_TOKENS] = value
+
+    def read(self, table, start, stop):
+        return [self.pages[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(start, stop)]
 
 
 class ScriptedRunner:
-    """`next_token` maps a slot's tokens so far to the one that follows. The KV cache holds the token ids themselves."""
+    """`next_token` maps a sequence's tokens so far to the one that follows. The KV cache holds the token ids."""
 
     name = "scripted"
     precision = "fp32"
     vocab_size = 49152
     embedding_width = 0
-    rows_per_pass = 8
     samples_on_device = False
 
     def __init__(self, next_token, num_slots=4, context_length=512):
-        self.kv_cache = HostKVCache([(1, 1)], num_slots, context_length, 1 << 18)
+        self.stores, self.num_slots, self.context_length = [ListStore()], num_slots, context_length
+        self.budget = KVBudget(1 << 18)
         self.next_token = next_token
         self.steps = []
         self.may_run = threading.Event()
@@ -30,9 +65,14 @@ class ScriptedRunner:
         return [self._run(chunk) for chunk in chunks]
 
     def _run(self, chunk):
-        held = self.kv_cache.tensors[0][chunk.slot, 0, :, 0]
-        held[chunk.start : chunk.stop] = chunk.token_ids
+        self.stores[0].write(chunk.pages[0], chunk.start, chunk.token_ids)
+        held = self.stores[0].read(chunk.pages[0], 0, chunk.stop) if chunk.num_logits else []
         logits = np.full((chunk.num_logits, self.vocab_size), -30, np.float32)
         for row, stop in zip(logits, range(chunk.stop - chunk.num_logits + 1, chunk.stop + 1), strict=True):
-            row[self.next_token(held[:stop].astype(int).tolist())] = 0
+            row[self.next_token(held[:stop])] = 0
         return logits
+
+
+def scripted_engine(runner, model, draft_model=None, **options):
+    setup = EngineSetup(COST, lambda *_: runner.budget, runner.context_length, draft_model)
+    return LLMEngine(runner, model, EngineOptions(checkpoint="", **options), setup)

@@ -38,9 +38,9 @@ _NUMERIC_PARAMETERS = {
     "max_sequences": (1, "choices generated at once"),
     "max_queued": (0, "requests that may wait beyond those, before a 429"),
     "step_tokens": (1, "tokens in one step; fewer keeps streams smooth beside a prefill (default: 128; GPU: 1024)"),
-    "kv_cache_mb": (1, "most memory for the KV cache (default: half of the machine's; GPU: what is free)"),
+    "kv_cache_mb": (1, "most memory for the KV cache (default: what is free)"),
     "draft_tokens": (0, "most tokens that speculative decoding proposes in a step; 0 turns it off"),
-    "prefix_cache_mb": (0, "most memory for the prefix cache (default: 192; more on a GPU)"),
+    "prefix_cache_mb": (0, "most memory for idle prefixes, beyond that (default: what sequences leave)"),
     "max_voice_downloads": (0, "voices that requests may have downloaded, beyond the allowed ones (default: 8)"),
     "max_pixels": (1, "most pixels in a generated image"),
     "batch_pixels": (1, "most pixels, over all images, in one pass of a denoiser"),
@@ -69,6 +69,8 @@ class Settings:
     """By model, ensemble or stage."""
     lora: list[str] = field(default_factory=list)
     """Each is NAME=PATH, for the first model of its kind."""
+    draft_model: str = ""
+    """For the first language model."""
     memory_budget: int | None = None
     """In bytes."""
     allow_media_host: list[str] = field(default_factory=list)
@@ -173,12 +175,15 @@ def _build_parser() -> Parser:
     models.add_argument("--runner", choices=runners, help="the first to try; tensorrt is a demand (default: auto)")
     models.add_argument("--engines", type=folder, metavar="DIR", help="what `despina build --out` wrote")
     models.add_argument("--precision", choices=get_args(Precision), help="(default: int8 for a graph; GPU: half)")
+    models.add_argument("--draft-model", metavar="MODEL", help="a small model that drafts for the first language model")
     models.add_argument("--trust-request-chat-template", action="store_true", help="let requests bring a template")
     models.add_argument("--global-priority", action="store_true", help="let `priority` put one key before another")
     models.add_argument("--lora", action="append", metavar="NAME=PATH", help="a LoRA for the first model of its kind")
     models.add_argument("--no-safety-checker", action="store_true", help="do not run an image model's own")
     models.add_argument("--allowed-voices", metavar="NAMES", help="may always be downloaded; such as 'de_DE-*,fr_*'")
-    models.add_argument("--memory-budget", type=size, metavar="SIZE", help="unload idle models beyond it, such as 4G")
+    models.add_argument(
+        "--memory-budget", type=size, metavar="SIZE", help="for all models' weights and caches, such as 4G"
+    )
     defaults = asdict(DiffusionOptions(checkpoint="")) | asdict(EngineOptions(checkpoint=""))
     for name, (low, meaning) in _NUMERIC_PARAMETERS.items():
         default = defaults.get(name)

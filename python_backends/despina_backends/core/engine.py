@@ -7,6 +7,7 @@ a `StepEngine`'s loop, and work that does not runs in a `WorkerPool`. Nothing he
 import queue
 import sys
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -242,12 +243,16 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
     The other private methods belong to the loop's, where cancellations also arrive, between two steps.
     """
 
+    tick_seconds: float | None = None
+    """If set, `_tick` is called about this often: between two steps, and while there is none."""
+
     def __init__(self, max_jobs: int) -> None:
         """Call this after setting up what `_is_idle` reads: it starts the thread."""
         super().__init__(max_jobs)
         self._jobs: dict[StateT, Job] = {}
         self._batch_jobs: list[Job] = []
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._ticked_at = time.monotonic()
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
         self._thread.start()
 
@@ -266,6 +271,9 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
     @abstractmethod
     def _drop(self, state: StateT) -> None:
         """Free whatever an ended request holds. It may have been cancelled before it was queued."""
+
+    def _tick(self) -> None:
+        pass
 
     def _attach(self, state: StateT, job: Job) -> None:
         """Hand an admitted job to the loop."""
@@ -300,9 +308,16 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
 
     def _read_inbox(self) -> bool:
         """Wait until there is a step to run. Return false once the engine is closed."""
-        while self._is_idle() or not self._inbox.empty():
-            command = self._inbox.get()
+        while True:
+            if self.tick_seconds and time.monotonic() - self._ticked_at >= self.tick_seconds:
+                self._tick()
+                self._ticked_at = time.monotonic()
+            if not self._is_idle() and self._inbox.empty():
+                return True
+            try:
+                command = self._inbox.get(timeout=self.tick_seconds)
+            except queue.Empty:
+                continue
             if command is None:
                 return False
             command()
-        return True

@@ -81,5 +81,5 @@ class ModelKind(Generic[Spec_co]):
     """Download a checkpoint, given its source and a context length, and list what `despina build` can export."""
     gpu_estimate_bytes: int = 2 * GIB
     """What KV caches leave free for a model that has not been downloaded, and so has no known size."""
-    gpu_work_bytes: int = 0
-    """What they also leave for the values that it has on the GPU only while it works."""
+    work_bytes: int = 0
+    """What they also leave, there or on the host, for the values that it has only while it works."""

@@ -92,5 +92,5 @@ IMAGES = ModelKind(
     prepare=_prepare,
     graph_specs=_graph_specs,
     gpu_estimate_bytes=6 * GIB,
-    gpu_work_bytes=2 * GIB,
+    work_bytes=2 * GIB,
 )

@@ -1,42 +1,73 @@
 """The LLM engine: continuous batching of all of one model's requests. A step schedules, runs and updates."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from despina_backends.core.engine import Job, QueueStats, StepEngine
 from despina_backends.core.fairness import FairExecutor
-from despina_backends.llm.kind import PREFIX_CACHE_MB, STEP_TOKENS, EngineOptions
+from despina_backends.llm.draft_model import DraftModel
+from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
+from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.lora import adapter_paths, find_adapter
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.parsers.reply_format import ReplyFormat
-from despina_backends.llm.prefix_cache import PrefixCache
+from despina_backends.llm.reply_history import ReplyHistory
 from despina_backends.llm.request_state import RequestLimits, RequestState
 from despina_backends.llm.runners.base import LogitsRows, Runner
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Scheduler, Sequence
+from despina_backends.llm.speculative import PassCost
 from despina_backends.llm.structured_output import GrammarCompiler
 from despina_backends.llm.task import Task, check_task, check_tiles
 from despina_wire.base import RunsOn
-from despina_wire.errors import RequestError, logged_failure
+from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Described
+
+_STARVED_SECONDS = 10
+"""How long a sequence waits for other models to give up memory, when there is none even for it alone."""
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """What loading found out about the runner and the machine."""
+
+    pass_cost: PassCost
+    budget: Callable[[int, int], KVBudget]
+    """The KV cache's just now, given the bytes that it has, and those that its sequences need."""
+    context_length: int
+    draft_model: DraftModel | None = None
 
 
 class LLMEngine(StepEngine[Task, RequestState]):
     request_type = Task
+    tick_seconds = 0.25
 
     def __init__(
-        self, runner: Runner, model: TextModel, options: EngineOptions, runs_on: Iterable[RunsOn] = ()
+        self,
+        runner: Runner,
+        model: TextModel,
+        options: EngineOptions,
+        setup: EngineSetup,
+        runs_on: Iterable[RunsOn] = (),
     ) -> None:
         self._runner = runner
         self._runs_on = list(runs_on)
         self._model = model
+        self._setup = setup
         self._adapter_paths = adapter_paths(options.lora)
-        kv_cache = runner.kv_cache
-        prefix_mb = PREFIX_CACHE_MB if options.prefix_cache_mb is None else options.prefix_cache_mb
-        prefixes = PrefixCache(kv_cache, (prefix_mb << 20) // kv_cache.bytes_per_token)
-        step_tokens = options.step_tokens or STEP_TOKENS
-        self._scheduler = Scheduler(kv_cache, prefixes, step_tokens, runner.rows_per_pass, options.global_priority)
-        self._limits = RequestLimits(kv_cache.context_length, options.draft_tokens, runner.samples_on_device)
+        self._step_tokens = step_tokens = options.step_tokens or STEP_TOKENS
+        stores = [*runner.stores, *(setup.draft_model.stores if setup.draft_model else ())]
+        self._kv_cache = KVCache(stores, setup.budget(0, 0), step_tokens)
+        self._scheduler = Scheduler(
+            self._kv_cache, runner.num_slots, step_tokens, setup.pass_cost, options.global_priority
+        )
+        # With no prefix cache, nothing of a request outlives it.
+        self._history = None if options.prefix_cache_mb == 0 else ReplyHistory()
+        self._starved_since: dict[Sequence, float] = {}
+        self._limits = RequestLimits(setup.context_length, options.draft_tokens, runner.samples_on_device)
         self._grammars = GrammarCompiler(model.vocabulary, model.eos_ids, runner.vocab_size)
         self._state_of: dict[Sequence, RequestState] = {}
         super().__init__(options.max_sequences + options.max_queued)
@@ -45,7 +76,7 @@ class LLMEngine(StepEngine[Task, RequestState]):
     def describe(self) -> Described:
         runner = self._runner
         described = Described(self._limits.context_length, runner.name, runner.precision, runs_on=list(self._runs_on))
-        described.adapters, described.max_sequences = list(self._adapter_paths), runner.kv_cache.num_slots
+        described.adapters, described.max_sequences = list(self._adapter_paths), runner.num_slots
         return described
 
     def submit(self, task: Task, job: Job) -> None:
@@ -57,7 +88,7 @@ class LLMEngine(StepEngine[Task, RequestState]):
                 raise RequestError(f"'{name}' cannot be honoured where tools or a schema decide the reply's end.", name)
         lora = task.sampling.lora
         adapter = (find_adapter(self._adapter_paths, [lora.name, *lora.other_names]), lora.scale) if lora else None
-        state = RequestState(task, self._model, self._limits, adapter)
+        state = RequestState(task, self._model, self._limits, adapter, self._history or ReplyHistory())
         self._admit(job, task.sampling.owner)
         self._attach(state, job)
         if constrained:
@@ -86,9 +117,16 @@ class LLMEngine(StepEngine[Task, RequestState]):
     def _is_idle(self) -> bool:
         return self._scheduler.is_idle
 
+    def _tick(self) -> None:
+        with suppress(OSError):  # With no file descriptor to spare, say, the last budget stands.
+            self._kv_cache.resize(self._setup.budget(self._kv_cache.used_bytes, self._scheduler.num_needed_bytes))
+
     def _step(self) -> None:
+        draft_model = self._setup.draft_model
         try:
             batch = self._scheduler.schedule()
+            if draft_model:
+                batch = draft_model.extend(batch, self._scheduler, self._step_tokens)
             results = self._runner.run(
                 [self._state_of[sequence].prepare_chunk(sequence, chunk) for sequence, chunk in batch]
             )
@@ -101,6 +139,21 @@ class LLMEngine(StepEngine[Task, RequestState]):
         for (sequence, chunk), logits in zip(batch, results, strict=True):
             if sequence in self._state_of:
                 self._update(sequence, chunk, logits)
+        if draft_model:
+            draft_model.learn()
+        self._refuse_starved()
+        if self._starved_since and not batch:
+            time.sleep(0.05)
+
+    def _refuse_starved(self) -> None:
+        now, budget = time.monotonic(), self._kv_cache.budget
+        self._starved_since = {each: self._starved_since.get(each, now) for each in self._scheduler.starved}
+        for sequence, since in self._starved_since.items():
+            if now - since > _STARVED_SECONDS and sequence in self._state_of:
+                length = len(sequence.token_ids)
+                needs = f"{length} tokens need {self._kv_cache.bytes_for(length) >> 20} MiB of KV cache"
+                has = f"the machine has {max(0, budget.running, budget.alone) >> 20} MiB to spare"
+                self._deliver(self._state_of[sequence], [unavailable(f"{needs}, and {has}.").event])
 
     def _update(self, sequence: Sequence, chunk: Chunk, logits: LogitsRows) -> None:
         state = self._state_of[sequence]

@@ -34,6 +34,7 @@ class MultimodalPrompt:
             token_ids + chunk.token_ids[len(token_ids) :],
             chunk.num_logits,
             chunk.adapter,
+            pages=chunk.pages,
             embeddings=tuple(
                 (max(0, tile.start - start), rows[max(0, start - tile.start) : stop - tile.start])
                 for tile, rows in self._tiles

@@ -1,14 +1,10 @@
-"""The prefix cache: the keys and values of finished and preempted sequences, kept as a tree of token blocks."""
+"""The prefix cache: a tree of token blocks, which names the pages that hold them."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from despina_backends.llm.kv_cache import KVCache
-
-BLOCK_TOKENS = 16
+from despina_backends.llm.block_pool import BLOCK_TOKENS, NO_PAGE, BlockPool, blocks_for
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -21,73 +17,105 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class _Block:
-    """The saved keys and values of a few tokens. They hold only after the tokens of the blocks above this one."""
+class Block:
+    """Its pages hold only after the tokens of the blocks above it."""
 
     namespace: str
-    parent: "_Block | None"
+    parent: "Block | None"
     token_ids: tuple[int, ...]
     """Fewer than BLOCK_TOKENS only in a leaf."""
-    saved: Any
-    children: dict[tuple[int, ...], "_Block"] = field(default_factory=dict)
+    pages: list[int]
+    """One for each pool. A group that does not keep every position may lack its page."""
+    children: dict[tuple[int, ...], "Block"] = field(default_factory=dict)
 
 
 class PrefixCache:
-    """An LRU cache of prefixes. Sequences share a prefix only within one namespace.
+    """Sequences share a prefix only within one namespace.
 
-    Blocks are copied into a slot, never shared with it. So any block may be evicted, and part of one may be used.
+    Any block may be evicted: a running sequence keeps the pages that it holds, and inserts them again when it ends.
     """
 
-    def __init__(self, kv_cache: KVCache, budget_tokens: int) -> None:
-        self._kv_cache = kv_cache
-        self._budget_tokens = budget_tokens
-        self._roots: dict[str, dict[tuple[int, ...], _Block]] = {}
+    def __init__(self, pools: list[BlockPool]) -> None:
+        self._pools = pools
+        self._has_state = any(pool.store.is_recurrent for pool in pools)
+        self._block_of: dict[tuple[int, int], Block] = {}
+        """By pool and page."""
+        self._roots: dict[str, dict[tuple[int, ...], Block]] = {}
         # Least recently used first. A block always comes after its children, so the first one is a leaf.
-        self._recency: OrderedDict[_Block, None] = OrderedDict()
-        self.num_tokens = 0
+        self._recency: OrderedDict[Block, None] = OrderedDict()
+        self._passed: OrderedDict[tuple[Block, int], None] = OrderedDict()
+        """Pages that a window has slid past, by block and pool. Only a sequence that branches off there needs them."""
 
-    def match(self, namespace: str, token_ids: list[int]) -> int:
-        """The length of the longest cached prefix of these tokens."""
-        return self._walk(namespace, token_ids)[1]
-
-    def restore(self, namespace: str, token_ids: list[int], slot: int) -> None:
-        """Copy the prefix that `match` finds into a slot."""
+    def match(self, namespace: str, token_ids: list[int]) -> tuple[list[Block], int]:
+        """The longest prefix from which every group can go on: its blocks, the last perhaps in part, and its length."""
         path, length = self._walk(namespace, token_ids)
-        for start, block in zip(range(0, length, BLOCK_TOKENS), path, strict=True):
-            self._kv_cache.restore(block.saved, slot, start, min(start + BLOCK_TOKENS, length))
-        self._touch(path)
+        while length and (usable := self._usable_length(path, length)) < length:
+            length = usable
+        return path[: blocks_for(length)], length
 
-    def store(self, namespace: str, token_ids: list[int], slot: int) -> None:
-        """Cache as much of the start of this slot as the budget allows."""
-        token_ids = token_ids[: self._budget_tokens]
+    def insert(self, namespace: str, token_ids: list[int], tables: list[list[int]]) -> None:
+        """Offer a sequence's pages, which hold these tokens. Those of blocks that are cached already are not taken."""
         path, length = self._walk(namespace, token_ids)
-        if length < len(token_ids):
-            if length % BLOCK_TOKENS:
-                partial = path.pop()
-                if len(partial.token_ids) == length % BLOCK_TOKENS:  # Its longer version is about to be stored.
-                    self._remove(partial)
-            with suppress(MemoryError):  # A full GPU only shortens what is cached.
-                self._extend(namespace, path, token_ids, slot)
-        self._touch(path)
-
-    def _extend(self, namespace: str, path: list[_Block], token_ids: list[int], slot: int) -> None:
-        first = len(path) * BLOCK_TOKENS
-        self._touch(path)
-        while self.num_tokens + len(token_ids) - first > self._budget_tokens:
-            self._remove(next(iter(self._recency)))
-        for start in range(first, len(token_ids), BLOCK_TOKENS):
+        if length < len(token_ids) and length % BLOCK_TOKENS:
+            partial = path.pop()
+            # Its longer version is about to come, and stands in for it, unless it has a recurrent state.
+            if len(partial.token_ids) == length % BLOCK_TOKENS and not self._has_state:
+                self._remove(partial)
+        for start in range(len(path) * BLOCK_TOKENS, len(token_ids), BLOCK_TOKENS):
             key = tuple(token_ids[start : start + BLOCK_TOKENS])
-            block = _Block(
-                namespace, path[-1] if path else None, key, self._kv_cache.save(slot, start, start + len(key))
-            )
-            self._siblings(block)[key] = block
-            self._recency[block] = None
-            self.num_tokens += len(key)
+            block = Block(namespace, path[-1] if path else None, key, [NO_PAGE] * len(self._pools))
+            self._siblings(block)[key], self._recency[block] = block, None
             path.append(block)
+        if path and len(path[-1].token_ids) > len(token_ids) - (len(path) - 1) * BLOCK_TOKENS:
+            self.touch(path)
+            path.pop()  # The sequence's own page holds only a part of that block.
+        for group, (pool, table) in enumerate(zip(self._pools, tables, strict=True)):
+            for index in range(pool.oldest_needed(len(token_ids)) if pool.store.is_recurrent else 0, len(path)):
+                self._offer(path[index], group, table[index])
+        self.touch(path)
 
-    def _walk(self, namespace: str, token_ids: list[int]) -> tuple[list[_Block], int]:
+    def mark_passed(self, group: int, page: int) -> None:
+        if block := self._block_of.get((group, page)):
+            self._passed[block, group] = None
+
+    def touch(self, path: list[Block]) -> None:
+        for block in reversed(path):
+            self._recency.move_to_end(block)
+
+    def evict_one(self) -> bool:
+        """Returns whether there was anything left to evict."""
+        if self._passed:
+            self._drop_page(*next(iter(self._passed)))
+        elif self._recency:
+            self._remove(next(iter(self._recency)))
+        else:
+            return False
+        return True
+
+    def _offer(self, block: Block, group: int, page: int) -> None:
+        if page == NO_PAGE:
+            return
+        self._passed.pop((block, group), None)
+        if block.pages[group] == NO_PAGE:
+            if shorter := self._block_of.get((group, page)):  # The page has been filled further since.
+                self._remove(shorter)
+            block.pages[group], self._block_of[group, page] = page, block
+            self._pools[group].cached.add(page)
+
+    def _usable_length(self, path: list[Block], length: int) -> int:
+        """`length`, or a shorter one to try."""
+        last = blocks_for(length) - 1
+        for group, pool in enumerate(self._pools):
+            if pool.store.is_recurrent and last * BLOCK_TOKENS + len(path[last].token_ids) != length:
+                return last * BLOCK_TOKENS
+            for index in range(last, pool.oldest_needed(length) - 1, -1):
+                if path[index].pages[group] == NO_PAGE:
+                    return index * BLOCK_TOKENS
+        return length
+
+    def _walk(self, namespace: str, token_ids: list[int]) -> tuple[list[Block], int]:
         """The blocks of the longest stored prefix, the last perhaps in part, and that prefix's length."""
-        path: list[_Block] = []
+        path: list[Block] = []
         children = self._roots.get(namespace, {})
         for start in range(0, len(token_ids), BLOCK_TOKENS):
             key = tuple(token_ids[start : start + BLOCK_TOKENS])
@@ -95,21 +123,25 @@ class PrefixCache:
                 lengths = {block: common_length(other, key) for other, block in children.items() if other[0] == key[0]}
                 if not lengths:
                     return path, start
-                best = max(lengths, key=lengths.__getitem__)
+                best = max(lengths, key=lambda block: (lengths[block], -len(block.token_ids)))
                 return [*path, best], start + lengths[best]
             path.append(children[key])
             children = path[-1].children
         return path, len(token_ids)
 
-    def _siblings(self, block: _Block) -> dict[tuple[int, ...], _Block]:
+    def _siblings(self, block: Block) -> dict[tuple[int, ...], Block]:
         return block.parent.children if block.parent else self._roots.setdefault(block.namespace, {})
 
-    def _touch(self, path: list[_Block]) -> None:
-        for block in reversed(path):
-            self._recency.move_to_end(block)
+    def _drop_page(self, block: Block, group: int) -> None:
+        self._passed.pop((block, group), None)
+        if block.pages[group] != NO_PAGE:
+            del self._block_of[group, block.pages[group]]
+            self._pools[group].evict(block.pages[group])
+            block.pages[group] = NO_PAGE
 
-    def _remove(self, leaf: _Block) -> None:
+    def _remove(self, leaf: Block) -> None:
+        for group in range(len(self._pools)):
+            self._drop_page(leaf, group)
         del self._siblings(leaf)[leaf.token_ids], self._recency[leaf]
-        self.num_tokens -= len(leaf.token_ids)
         if not self._roots[leaf.namespace]:
             del self._roots[leaf.namespace]

@@ -9,6 +9,7 @@ from despina_backends.llm.choice import Choice
 from despina_backends.llm.grammar.matcher import RequestGrammar
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.multimodal import MultimodalPrompt
+from despina_backends.llm.reply_history import HistoryProposer, ReplyHistory
 from despina_backends.llm.runners.base import LogitsRows, on_host
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest
 from despina_backends.llm.sampler import TokenBans, token_logprobs
@@ -73,7 +74,10 @@ class _Decoding:
 class RequestState:
     """The engine passes each scheduled chunk through `prepare_chunk`, runs it, and gives its logits to `update`."""
 
-    def __init__(self, task: Task, model: TextModel, limits: RequestLimits, adapter: LoraRequest | None) -> None:
+    def __init__(
+        self, task: Task, model: TextModel, limits: RequestLimits, adapter: LoraRequest | None, history: ReplyHistory
+    ) -> None:
+        self._history = history
         self._task = task
         self._model = replace(model, eos_ids=model.eos_ids.union(task.end_ids)) if task.end_ids else model
         self._limits = limits
@@ -146,7 +150,7 @@ class RequestState:
             sequence.advance(sequence.num_computed_tokens + 1)
             usage.accepted_drafts += 1
         if limit := min(self._limits.draft_tokens, choice.max_tokens - len(choice.token_ids) - 1):
-            sequence.draft = self._propose(decoding, limit)
+            sequence.draft, sequence.max_draft_tokens = self._propose(decoding, limit), limit
 
     def _propose(self, decoding: _Decoding, limit: int) -> Draft:
         if (structured := decoding.choice.structured) and (forced := structured.forced_tokens()):
@@ -176,9 +180,11 @@ class RequestState:
 
     def _decoding(self, sequence: Sequence) -> _Decoding:
         if sequence not in self._decodings:
-            choice, ngram = self._new_choice(self.unfinished[sequence]), NgramProposer(sequence.token_ids)
             prediction = PredictionProposer(self._prediction) if self._prediction else None
-            self._decodings[sequence] = _Decoding(choice, [prediction, ngram] if prediction else [ngram], prediction)
+            proposers: list[Proposer] = [prediction] if prediction else []
+            proposers.append(NgramProposer(sequence.token_ids))
+            proposers.append(HistoryProposer(self._history, sequence.namespace, sequence.token_ids))
+            self._decodings[sequence] = _Decoding(self._new_choice(self.unfinished[sequence]), proposers, prediction)
         return self._decodings[sequence]
 
     def _new_choice(self, index: int) -> Choice:

@@ -1,7 +1,7 @@
-"""The scheduler: which sequences hold a slot of the KV cache, and which of their tokens run in the next step.
+"""The scheduler: which sequences run, and which of their tokens are in the next step.
 
-A step has one budget of tokens. Each decoding sequence gets its one token, and prefills share the rest in chunks.
-In a step with no prefill, the rest goes to the draft tokens of speculative decoding.
+A step has one budget of tokens. Each decoding sequence gets its one token, and the draft tokens that are likely to
+pay. Prefills share the rest in chunks.
 """
 
 import sys
@@ -11,23 +11,23 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import nlargest
 from itertools import count
-from math import hypot
 from operator import itemgetter
 
 from despina_backends.core.fairness import Flow, flow_of
-from despina_backends.llm.kv_cache import KVCache
-from despina_backends.llm.prefix_cache import PrefixCache, common_length
+from despina_backends.llm.block_pool import BLOCK_TOKENS
+from despina_backends.llm.kv_cache import BlockTable, KVCache
+from despina_backends.llm.prefix_cache import common_length
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest
-from despina_backends.llm.speculative import Draft
-
-_HEADROOM_TOKENS = 16
-"""Left free for each running sequence, so that one is not admitted only to be preempted at once."""
+from despina_backends.llm.speculative import Draft, PassCost
 
 _MIN_SHARED_TOKENS = 8
 """A sequence waits for a running one to prefill their common prefix, if that saves this many tokens."""
 
-_DOUBLE_COST_DEPTH = 2048
+_DOUBLE_COST_DEPTH = 4096
 """Around this deep in a context, a token's attention costs as much as its matmuls."""
+
+_SURE_BESIDE_PREFILL = 0.5
+"""Beside a prefill, a draft token takes a row from it, and so must be at least this likely."""
 
 _arrivals = count()
 
@@ -46,19 +46,21 @@ class Sequence:
     adapter: LoraRequest | None = None
     owner: str = ""
     draft: Draft = field(default_factory=list)
+    max_draft_tokens: int = 0
+    """How long a draft may be, if another proposer has a better one."""
     arrival: int = field(default_factory=_arrivals.__next__)
     num_computed_tokens: int = 0
-    """How many of its tokens have their keys and values in its slot."""
+    """How many of its tokens are in the KV cache."""
 
     @property
     def num_pending_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
     def advance(self, num_computed_tokens: int) -> None:
-        """Keep this many tokens in the slot. What rejected draft tokens left behind them is overwritten later."""
+        """Keep this many tokens. What rejected draft tokens left behind them is overwritten later."""
         self.num_computed_tokens = num_computed_tokens
         self.logits_from = max(self.logits_from, num_computed_tokens)
-        self.draft = []
+        self.draft, self.max_draft_tokens = [], 0
 
     def rank(self) -> tuple[int, int]:
         return self.priority, self.arrival
@@ -67,30 +69,32 @@ class Sequence:
 class Scheduler:
     """After the chunks of `schedule` have run, the caller advances each sequence, and appends what it samples.
 
-    Owners get max-min fair shares. A share is the larger of an owner's fractions of the KV cache's slots and tokens.
+    Owners get max-min fair shares. A share is the larger of an owner's fractions of the slots and of the KV cache.
     """
 
     def __init__(
         self,
         kv_cache: KVCache,
-        prefix_cache: PrefixCache,
+        num_slots: int,
         step_tokens: int,
-        rows_per_pass: float,
+        pass_cost: PassCost,
         is_priority_global: bool = False,
     ) -> None:
-        self._rows_per_pass = rows_per_pass
         self._kv_cache = kv_cache
-        self._prefix_cache = prefix_cache
+        self._num_slots = num_slots
         self._step_tokens = step_tokens
+        self._pass_cost = pass_cost
         self._is_priority_global = is_priority_global
         self._queues: dict[str, list[Sequence]] = {}
         """Each owner's waiting sequences, by rank. The owner who last got a slot comes last."""
         self.num_waiting = 0
-        self.running: dict[Sequence, int] = {}
-        """Each with its slot."""
-        # These keep their slots through one more admission, so that waiting sequences can copy from them.
-        self._finished: dict[Sequence, int] = {}
+        self.running: dict[Sequence, BlockTable] = {}
+        # These keep their pages through one more admission, so that waiting sequences share them under any budget.
+        self._finished: dict[Sequence, BlockTable] = {}
         self._lacked_room = False
+        self._lacks_memory: Sequence | None = None
+        self.starved: list[Sequence] = []
+        """Waiting sequences for which there is no memory just now, even if they ran alone."""
 
     @property
     def is_idle(self) -> bool:
@@ -99,7 +103,7 @@ class Scheduler:
     @property
     def num_queued(self) -> int:
         """The sequences that lack a slot or memory: not those about to be admitted, or waiting to share a prefill."""
-        num_free = 0 if self._lacked_room else self._kv_cache.num_slots - len(self.running)
+        num_free = 0 if self._lacked_room else self._num_slots - len(self.running)
         return max(0, self.num_waiting - num_free)
 
     def add(self, sequence: Sequence) -> None:
@@ -112,15 +116,35 @@ class Scheduler:
         else:
             self._dequeue(sequence)
 
+    @property
+    def num_needed_bytes(self) -> int:
+        """For the running sequences, and for the first that waits for memory."""
+        first = self._lacks_memory if self._queues else None
+        waiting = self._kv_cache.bytes_for(len(first.token_ids)) if first else 0
+        return self._num_promised_bytes() + waiting + self._kv_cache.block_bytes * len(self.running)
+
     def schedule(self) -> list[tuple[Sequence, Chunk]]:
+        for sequence in [each for each, table in self.running.items() if each.namespace != table.namespace]:
+            self._preempt(sequence)
         self._lacked_room = not self._admit()
         while self._finished:
-            self._free_slot(*self._finished.popitem())
-        while self._num_held_tokens() > self._kv_cache.budget_tokens:
+            self._close(*self._finished.popitem())
+        while self.running and self._num_promised_bytes() > self._limit(len(self.running)):
             self._preempt(self._pick_victim(self.running))
         return [
             (sequence, self._chunk(sequence, length)) for sequence, length in self._split_budget().items() if length
         ]
+
+    def room_for_drafts(self) -> int:
+        """How many tokens in all the running sequences can hold beyond their own, and take back."""
+        if not self._kv_cache.can_rewind:
+            return 0
+        spare = self._limit(len(self.running)) - self._num_promised_bytes()
+        return max(0, spare // self._kv_cache.block_bytes - len(self.running)) * BLOCK_TOKENS
+
+    def lengthen(self, sequence: Sequence, stop: int) -> None:
+        """Give its scheduled chunk's tables pages for more draft tokens, within `room_for_drafts`."""
+        self._kv_cache.grow(self.running[sequence], sequence.token_ids, sequence.num_computed_tokens, stop)
 
     def _dequeue(self, sequence: Sequence) -> None:
         queue = self._queues[sequence.owner]
@@ -133,12 +157,18 @@ class Scheduler:
         """Admit waiting sequences, the owner with the least share first. Returns whether there was room for all."""
         num_skipped: Counter[str] = Counter()  # At the head of each owner's queue.
         had_room, shares = True, self._shares() if self._queues else {}
+        self._lacks_memory, self.starved = None, []
         while heads := [
             queue[num_skipped[owner]] for owner, queue in self._queues.items() if num_skipped[owner] < len(queue)
         ]:
             sequence = min(heads, key=lambda head: (self._flow(head)[0], shares.get(head.owner, 0.0)))
+            if self._kv_cache.bytes_for(len(sequence.token_ids)) > self._limit(1):
+                self.starved.append(sequence)
+                self._lacks_memory = self._lacks_memory or sequence
+                num_skipped[sequence.owner] += 1
+                continue
             # Free room is kept for the first that lacked it, or small sequences would starve a large one.
-            is_shut_out = not had_room or len(self.running) == self._kv_cache.num_slots
+            is_shut_out = not had_room or len(self.running) == self._num_slots
             if not is_shut_out or self._preemptible_by(sequence):
                 if self._waits_for_prefix(sequence):
                     num_skipped[sequence.owner] += 1
@@ -147,12 +177,13 @@ class Scheduler:
                     self._allocate(sequence)
                     shares = self._shares()
                     continue
+                self._lacks_memory = self._lacks_memory or sequence
             had_room, num_skipped[sequence.owner] = False, sys.maxsize
-        return had_room
+        return had_room and not self.starved
 
     def _make_room(self, sequence: Sequence) -> bool:
         while self._finished and not self._has_room(sequence):
-            self._free_slot(*self._finished.popitem())
+            self._close(*self._finished.popitem())
         while not self._has_room(sequence):
             if not (preemptible := self._preemptible_by(sequence)):
                 return False
@@ -169,8 +200,8 @@ class Scheduler:
         return owned
 
     def _share(self, sequences: list[Sequence]) -> float:
-        num_tokens = sum(len(sequence.token_ids) for sequence in sequences)
-        return max(len(sequences) / self._kv_cache.num_slots, num_tokens / self._kv_cache.budget_tokens)
+        size = sum(self._kv_cache.bytes_for(len(sequence.token_ids)) for sequence in sequences)
+        return max(len(sequences) / self._num_slots, size / max(1, self._kv_cache.budget.running))
 
     def _shares(self) -> dict[str, float]:
         return {owner: self._share(sequences) for owner, sequences in self._by_owner().items()}
@@ -197,12 +228,22 @@ class Scheduler:
         return max(sequences, key=victim_rank)
 
     def _has_room(self, sequence: Sequence) -> bool:
-        num_tokens = len(sequence.token_ids) + _HEADROOM_TOKENS * len(self.running)
-        has_slot = len(self.running) + len(self._finished) < self._kv_cache.num_slots
-        return has_slot and self._num_held_tokens() + num_tokens <= self._kv_cache.budget_tokens
+        """A block is left for each running sequence, so that one is not admitted only to be preempted at once."""
+        if len(self.running) + len(self._finished) >= self._num_slots:
+            return False
+        kv_cache = self._kv_cache
+        wanted = kv_cache.bytes_for(len(sequence.token_ids)) + kv_cache.block_bytes * len(self.running)
+        lacking = self._num_promised_bytes() + wanted - self._limit(len(self.running) + 1)
+        return lacking <= 0 or lacking <= kv_cache.match(sequence.namespace, self._offer_prefix(sequence))[1]
 
-    def _num_held_tokens(self) -> int:
-        return sum(len(sequence.token_ids) for sequence in (*self.running, *self._finished))
+    def _limit(self, num_running: int) -> int:
+        budget = self._kv_cache.budget
+        return budget.running if num_running > 1 else max(budget.running, budget.alone)
+
+    def _num_promised_bytes(self) -> int:
+        """What is held, and what the running sequences need for the tokens that they have."""
+        to_come = (self._kv_cache.bytes_to_grow(table, len(each.token_ids)) for each, table in self.running.items())
+        return self._kv_cache.held_bytes + sum(to_come)
 
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         """Whether a running prefill will soon compute its prefix. This is how a request's choices share a prompt."""
@@ -214,33 +255,32 @@ class Scheduler:
                     return True
         return False
 
-    def _allocate(self, sequence: Sequence) -> None:
-        """Give it the lowest free slot, filled with the longest prefix that the prefix cache or another slot has."""
+    def _offer_prefix(self, sequence: Sequence) -> list[int]:
+        """Publish the sequence that has computed most of its prefix. Returns the tokens that may come from a cache."""
         holders = self.running | self._finished
-        slot = min(set(range(self._kv_cache.num_slots)) - set(holders.values()))
-        in_slots = [
-            (min(_common_prefix_length(sequence, other), other.num_computed_tokens), at)
-            for other, at in holders.items()
-        ]
-        num_in_slot, source = max(in_slots, default=(0, slot))
-        reusable = sequence.token_ids[: sequence.logits_from]
-        num_cached = self._prefix_cache.match(sequence.namespace, reusable)
-        if num_in_slot > num_cached:
-            self._kv_cache.copy(source, slot, num_in_slot)
-        else:
-            self._prefix_cache.restore(sequence.namespace, reusable, slot)
-        sequence.num_computed_tokens = max(num_in_slot, num_cached)
+        shared = {other: min(_common_prefix_length(sequence, other), other.num_computed_tokens) for other in holders}
+        if any(shared.values()):
+            best = max(shared, key=shared.__getitem__)
+            self._kv_cache.publish(holders[best], best.token_ids[: best.num_computed_tokens])
+        return sequence.token_ids[: sequence.logits_from]
+
+    def _allocate(self, sequence: Sequence) -> None:
+        """Give it the lowest free slot, and the longest prefix that is cached."""
+        taken = {table.slot for table in (self.running | self._finished).values()}
+        slot = next(slot for slot in count() if slot not in taken)
+        table, sequence.num_computed_tokens = self._kv_cache.open(
+            slot, sequence.namespace, self._offer_prefix(sequence)
+        )
         self._dequeue(sequence)
         if sequence.owner in self._queues:
             self._queues[sequence.owner] = self._queues.pop(sequence.owner)
-        self.running[sequence] = slot
+        self.running[sequence] = table
 
-    def _free_slot(self, sequence: Sequence, slot: int) -> None:
-        self._prefix_cache.store(sequence.namespace, sequence.token_ids[: sequence.num_computed_tokens], slot)
-        self._kv_cache.clear(slot)
+    def _close(self, sequence: Sequence, table: BlockTable) -> None:
+        self._kv_cache.close(table, sequence.token_ids[: sequence.num_computed_tokens])
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._free_slot(sequence, self.running[sequence])
+        self._close(sequence, self.running[sequence])
         del self.running[sequence]  # Only now, so that the engine still finds it if the KV cache has failed.
         sequence.advance(0)
         self.add(sequence)
@@ -251,8 +291,7 @@ class Scheduler:
         prefills: dict[Flow, list[Sequence]] = {}
         for sequence in (sequence for sequence, length in lengths.items() if not length):
             prefills.setdefault(self._flow(sequence), []).append(sequence)
-        if not prefills:
-            return self._with_draft_tokens(lengths)
+        self._add_draft_tokens(lengths, is_beside_prefill=bool(prefills))
         budget = float(self._step_tokens - sum(lengths.values()))
         # Those who need least come first, and leave the rest of their part to the others.
         flows = sorted(prefills, key=lambda flow: (flow[0], sum(each.num_pending_tokens for each in prefills[flow])))
@@ -262,25 +301,29 @@ class Scheduler:
                 budget -= _split_prefill(prefills[flow], budget / num_sharing, lengths)
         return lengths
 
-    def _with_draft_tokens(self, lengths: dict[Sequence, int]) -> dict[Sequence, int]:
+    def _add_draft_tokens(self, lengths: dict[Sequence, int], *, is_beside_prefill: bool) -> None:
         """Add the likeliest draft tokens, for as long as each raises the expected tokens per second of the pass."""
-        room = min(self._step_tokens - len(lengths), self._kv_cache.budget_tokens - self._num_held_tokens())
         proposed = [(probability, sequence) for sequence in lengths for _, probability in sequence.draft]
-        expected = float(len(lengths))
-        for rows, (probability, sequence) in enumerate(nlargest(room, proposed, key=itemgetter(0)), len(lengths)):
-            cost, cost_with_token = hypot(self._rows_per_pass, rows), hypot(self._rows_per_pass, rows + 1)
-            if (expected + probability) / cost_with_token <= expected / cost:
+        if not proposed:
+            return
+        num_decoding, cost = sum(lengths.values()), self._pass_cost.of
+        room = min((self._step_tokens - num_decoding) // (4 if is_beside_prefill else 1), self.room_for_drafts())
+        expected = float(num_decoding)
+        for rows, (probability, sequence) in enumerate(nlargest(room, proposed, key=itemgetter(0)), num_decoding):
+            least = _SURE_BESIDE_PREFILL if is_beside_prefill else expected * (cost(rows + 1) / cost(rows) - 1)
+            if probability <= least:
                 break
             lengths[sequence] += 1
             expected += probability
-        return lengths
 
     def _chunk(self, sequence: Sequence, length: int) -> Chunk:
         start, stop = sequence.num_computed_tokens, sequence.num_computed_tokens + length
         num_logits = max(0, stop - max(start, sequence.logits_from))
         token_ids = sequence.token_ids[start:stop]
         token_ids += [token_id for token_id, _ in sequence.draft[: length - len(token_ids)]]
-        return Chunk(self.running[sequence], start, token_ids, num_logits, sequence.adapter)
+        table = self.running[sequence]
+        self._kv_cache.grow(table, sequence.token_ids, start, stop)
+        return Chunk(table.slot, start, token_ids, num_logits, sequence.adapter, pages=table.pages)
 
 
 def _common_prefix_length(sequence: Sequence, other: Sequence) -> int:
@@ -298,7 +341,8 @@ def _split_prefill(prefills: list[Sequence], budget: float, lengths: dict[Sequen
     first, left = min(prefills, key=Sequence.rank), budget
     shortest_first = sorted(prefills, key=lambda sequence: (sequence.priority, sequence.num_pending_tokens))
     for sequence, share in [(first, 0.5), *((sequence, 1.0) for sequence in shortest_first)]:
-        cost = 1 + sequence.num_computed_tokens // 256 * 256 / _DOUBLE_COST_DEPTH
+        # Shorter chunks keep others' streams smooth, but read the weights more often.
+        cost = 1 + sequence.num_computed_tokens // 256 * 256 / _DOUBLE_COST_DEPTH if len(lengths) > 1 else 1
         least = int(sequence is first and not lengths[first])
         length = max(least, min(sequence.num_pending_tokens - lengths[sequence], int(left * share / cost)))
         lengths[sequence] += length

@@ -5,12 +5,15 @@ The sampler decides every token as it would with no draft, so a draft changes on
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Protocol
 
 Draft = list[tuple[int, float]]
 """Draft tokens, each with the probability that it and all before it will be accepted."""
+
+TIMED_ROWS = (1, 4, 16)
 
 _NGRAM_SIZES = (4, 2, 1)
 _PRIOR_HIT_RATES = (0.0, 0.12, 0.25, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9)
@@ -20,13 +23,33 @@ _COPYING_TOKENS = 4
 _MAX_EDIT_TOKENS = 3
 _PRIOR_RETURN_RATE = 0.2
 """How often the token that was missed comes next, because the edit only put one in."""
-_LEARNING_RATE = 0.15
-_MIN_PROBABILITY = 0.05
+LEARNING_RATE = 0.15
+MIN_PROBABILITY = 0.05
 
 _SURE_TOKENS = 4
 """After a match of this many tokens, the reply is taken to follow the prediction."""
 _PREDICTION_NGRAM_SIZES = (_SURE_TOKENS, 2)
 _SURE_PROBABILITY, _UNSURE_PROBABILITY = 0.95, 0.4
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """A pass's time. Its first few rows hide behind the reading of the weights, and later ones do not."""
+
+    first_row: float
+    early_row: float
+    late_row: float
+
+    @classmethod
+    def fitted(cls, seconds: Sequence[float]) -> "PassCost":
+        """From the times of TIMED_ROWS. The bounds keep a noisy clock from making drafts free, or useless."""
+        (one, few, many), (_, num_few, num_many) = seconds, TIMED_ROWS
+        late = min(max((many - few) / (num_many - num_few), one / 32), one / 2)
+        return cls(one, min(max((few - one) / (num_few - 1), one / 100), late), late)
+
+    def of(self, num_rows: int) -> float:
+        num_late = max(0, num_rows - TIMED_ROWS[1])
+        return self.first_row + self.early_row * (num_rows - 1 - num_late) + self.late_row * num_late
 
 
 class Proposer(Protocol):
@@ -82,7 +105,7 @@ class NgramProposer:
 
     def _follow(self, token_id: int) -> None:
         is_hit = self._token_ids[self._source] == token_id
-        self._hit_rates[self._num_matched] += _LEARNING_RATE * (is_hit - self._hit_rates[self._num_matched])
+        self._hit_rates[self._num_matched] += LEARNING_RATE * (is_hit - self._hit_rates[self._num_matched])
         if not is_hit and self._num_matched >= _COPYING_TOKENS and self._edit_length > _MAX_EDIT_TOKENS:
             self._left_at, self._left_num_matched, self._edit_length = self._source, self._num_matched, 0
             if self._returns_with(token_id):  # Tokens were left out.
@@ -96,7 +119,7 @@ class NgramProposer:
             return False
         ahead = self._token_ids[self._left_at : min(self._left_at + _MAX_EDIT_TOKENS, self._num_seen)]
         if self._edit_length == 1:
-            self._return_rate += 2 * _LEARNING_RATE * ((ahead[0] == token_id) - self._return_rate)
+            self._return_rate += 2 * LEARNING_RATE * ((ahead[0] == token_id) - self._return_rate)
         if token_id not in ahead:
             self._edit_length += 1
             return False
@@ -119,7 +142,7 @@ class NgramProposer:
         if self._edit_length == 1 and self._return_rate > probability:
             source, matched, probability = self._left_at, self._left_num_matched, self._return_rate
         for offset in count():
-            if probability <= _MIN_PROBABILITY:
+            if probability <= MIN_PROBABILITY:
                 return
             yield self._token_ids[source + offset % (len(self._token_ids) - source)], probability
             matched = _longer(matched)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from despina_backends.runtime import builder
 from despina_backends.runtime.cache import cached, digest_of, file_stamp
-from despina_backends.runtime.kernels import find_kernels
+from despina_backends.runtime.kernels import find_kernels, share_cores
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import FORMAT, GRAPH_FILE, WEIGHTS_FILE, CpuSettings, GraphSpec
 from despina_wire.base import RunsOn
@@ -110,9 +110,28 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not spins:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    session.weights = weights  # It reads them in place, but holds no reference.
-    return session
+    return _Session(path, options, kernels, weights)
+
+
+class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
+    """Before each run, it tells our kernels how many of its threads they may use."""
+
+    def __init__(
+        self, path: Path, options: onnxruntime.SessionOptions, kernels: Path | None, weights: mmap.mmap | None
+    ) -> None:
+        super().__init__(path, options, providers=["CPUExecutionProvider"])
+        self._share_cores: Callable[[], None] = (
+            partial(share_cores, kernels, options.intra_op_num_threads) if kernels else lambda: None
+        )
+        self._weights = weights  # The runtime reads them in place, but holds no reference.
+
+    def run(self, *arguments: Any) -> Any:
+        self._share_cores()
+        return super().run(*arguments)
+
+    def run_with_iobinding(self, *arguments: Any) -> None:
+        self._share_cores()
+        super().run_with_iobinding(*arguments)
 
 
 def read_weights(path: Path) -> mmap.mmap:

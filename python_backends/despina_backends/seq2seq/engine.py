@@ -12,6 +12,7 @@ from despina_backends.core.engine import Job, StepEngine
 from despina_backends.core.fairness import FairClock, Flow, flow_of
 from despina_backends.llm.choice import Choice
 from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.memory import most_kv_bytes
 from despina_backends.llm.models.config import TextModel, choose_context_length, sampling_defaults
 from despina_backends.llm.request_state import RequestStats
 from despina_backends.llm.runners.base import Logits
@@ -87,7 +88,8 @@ class Seq2SeqEngine(StepEngine[Seq2SeqTask, _Seq2SeqState]):
         self._runs_on = runs_on
         self._runner = runner
         self._model = model
-        self._budget_tokens = options.host_kv_cache_bytes() // runner.bytes_per_token
+        # Its cache is not paged, and cannot shrink when others need the memory, so by default it leaves them half.
+        self._budget_tokens = most_kv_bytes(options) // (1 if options.kv_cache_mb else 2) // runner.bytes_per_token
         self._options = options
         self._clock = FairClock()
         self._waiting: list[_Seq2SeqState] = []

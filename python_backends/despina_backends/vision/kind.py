@@ -71,5 +71,5 @@ VISION = ModelKind(
     prepare=_prepare,
     graph_specs=_graph_specs,
     gpu_estimate_bytes=6 * GIB,
-    gpu_work_bytes=GIB,
+    work_bytes=GIB,
 )

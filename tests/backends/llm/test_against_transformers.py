@@ -77,15 +77,20 @@ def test_repetition_penalty_matches(small, reference, tokenizer):
 
 
 @pytest.mark.slow
+def test_four_bits_stay_close_to_fp32_on_the_default_model():
+    assert 0 < divergence(DEFAULT, "int4", PROSE.read_text()) <= 0.06
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["", "off"])
 def test_eight_bits_stay_close_to_fp32_on_the_default_model(monkeypatch, kernels):
     monkeypatch.setenv("DESPINA_KERNELS", kernels)
-    kl, _ = divergence(DEFAULT, "int8", PROSE.read_text())
+    kl = divergence(DEFAULT, "int8", PROSE.read_text())
     assert 0 < kl <= 0.006
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("int8", 0.0035), ("int4", 0.17)])
 def test_quantizing_pads_a_width_that_is_no_multiple_of_the_block(tiny, precision, limit):
     """They measure 0.0027 and 0.156."""
-    kl, _ = divergence(str(tiny("qwen3")), precision, PROSE.read_text()[:600])
+    kl = divergence(str(tiny("qwen3")), precision, PROSE.read_text()[:600])
     assert 0 < kl < limit

@@ -5,8 +5,6 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from despina_backends.llm.engine import LLMEngine
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.parsers.reply_format import ReplyFormat, Thinking
 from despina_backends.llm.sampler import Sampler, TokenBans
 from despina_backends.llm.task import Task, check_task
@@ -14,7 +12,7 @@ from despina_wire.errors import RequestError
 from despina_wire.events import Prompt
 from despina_wire.sampling import Sampling
 from support.engines import Run
-from support.scripted import ScriptedRunner
+from support.scripted import ScriptedRunner, scripted_engine
 
 PROMPT = [500, 501]
 END = 2
@@ -27,7 +25,7 @@ def say(text_model, tokenizer):
         token_ids = [*(tokenizer.encode(script).ids if isinstance(script, str) else script), *[END] * 20]
         run.runner = ScriptedRunner(lambda held: token_ids[len(held) - len(PROMPT)])
         sampling = Sampling(**{"temperature": 0, "return_token_ids": True, "max_tokens": 60} | sampling)
-        with closing(LLMEngine(run.runner, text_model, EngineOptions(checkpoint=""))) as engine:
+        with closing(scripted_engine(run.runner, text_model)) as engine:
             found = Run(engine, task=Task(prompts=[Prompt(PROMPT)], sampling=sampling, **task or {}))
             assert found.events
         return found

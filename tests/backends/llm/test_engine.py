@@ -2,13 +2,13 @@
 
 import pytest
 
-from despina_backends.llm.engine import LLMEngine
-from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm import engine as engine_module
+from despina_backends.llm.kv_cache import KVBudget
 from despina_wire.errors import RequestError
 from despina_wire.events import Accepted, Delta, Done, Scored
 from despina_wire.sampling import RepetitionDetection
 from support.engines import Run
-from support.scripted import ScriptedRunner
+from support.scripted import ScriptedRunner, scripted_engine
 
 EOS = 2
 PROMPT = [100]
@@ -19,7 +19,7 @@ def start(text_model):
     engines = []
 
     def start(runner, **options):
-        engines.append(LLMEngine(runner, text_model, EngineOptions(checkpoint="", **options)))
+        engines.append(scripted_engine(runner, text_model, **options))
         return engines[-1]
 
     yield start
@@ -108,16 +108,29 @@ def test_a_request_whose_prefix_cannot_be_restored_fails_and_does_not_wait_forev
     engine, prompt = start(runner), list(range(50, 90))
     for earlier in (prompt, PROMPT):  # The second frees the slot of the first.
         assert Run(engine, earlier).token_ids() == [EOS]
-    runner.kv_cache.restore = lose_the_device
+    runner.stores[0].copy = lose_the_device
     assert Run(engine, prompt).events[-1].status == 500
 
 
 def test_a_preemption_that_fails_ends_its_requests_and_not_the_engine(start):
     runner = ScriptedRunner(lambda _: 100)
-    runner.kv_cache.budget_tokens, runner.kv_cache.save = 100, lose_the_device
+    runner.budget, runner.stores[0].vacate = KVBudget(100), lose_the_device
     engine = start(runner, draft_tokens=0)
     assert Run(engine, [5], [6], max_tokens=90).events[-1].status == 500
     assert engine.stats() == (0, 0)
+
+
+def test_a_prompt_waits_for_memory_and_is_refused_with_the_sizes_if_none_comes(start, monkeypatch):
+    runner = ScriptedRunner(lambda _: EOS)
+    runner.budget, runner.stores[0].page_bytes = KVBudget(0, alone=1 << 20), 1 << 20
+    engine = start(runner)
+    waiting = Run(engine, [7] * 40)
+    assert Run(engine, PROMPT).token_ids() == [EOS]
+    runner.budget = KVBudget(3 << 20)
+    assert waiting.token_ids() == [EOS]
+    monkeypatch.setattr(engine_module, "_STARVED_SECONDS", 0.1)
+    failed = Run(engine, [8] * 70).events[-1]
+    assert failed.status == 503 and "70 tokens need 5 MiB of KV cache, and the machine has 3 MiB" in failed.message
 
 
 def test_a_full_queue_refuses_until_there_is_room(start):

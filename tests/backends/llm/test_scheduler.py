@@ -1,4 +1,4 @@
-"""The scheduler and the prefix cache, over a KV cache that records what each slot has seen."""
+"""The scheduler and the paged KV cache, over pages that record what each token has seen."""
 
 from collections import Counter
 
@@ -6,45 +6,39 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from despina_backends.llm.prefix_cache import PrefixCache, common_length
+from despina_backends.llm.block_pool import BLOCK_TOKENS
+from despina_backends.llm.kv_cache import KVBudget, KVCache
+from despina_backends.llm.prefix_cache import common_length
 from despina_backends.llm.scheduler import Scheduler, Sequence
+from support.scripted import COST, ListStore
+
+STORES = {
+    "full": {},
+    "slots": {"shares_pages": False},
+    "narrow": {"window": 5},
+    "wide": {"window": 33},
+    "recurrent": {"is_recurrent": True},
+}
 
 
-class HistoryKVCache:
-    """Holds, for each token, all that a real key depends on: its namespace and the tokens up to it."""
-
-    def __init__(self, num_slots, budget_tokens):
-        self.num_slots, self.budget_tokens = num_slots, budget_tokens
-        self.held = [[] for _ in range(num_slots)]
-
-    def save(self, slot, start, stop):
-        assert stop <= len(self.held[slot])
-        return self.held[slot][start:stop]
-
-    def restore(self, saved, slot, start, stop):
-        assert len(self.held[slot]) == start
-        self.held[slot] += saved[: stop - start]
-
-    def copy(self, source, target, num_tokens):
-        assert not self.held[target]
-        self.held[target] = self.held[source][:num_tokens]
-
-    def clear(self, slot):
-        self.held[slot] = []
-
-
-def history(sequence, length):
-    return [hash((sequence.namespace, *sequence.token_ids[: place + 1])) for place in range(length)]
+def history(sequence, start, stop):
+    """For each token, all that a real key depends on: its namespace, and the tokens up to it."""
+    return [hash((sequence.namespace, *sequence.token_ids[: place + 1])) for place in range(start, stop)]
 
 
 class Rig:
-    def __init__(self, num_slots=4, budget=1000, cache=1000, step_tokens=32, is_priority_global=False):
-        self.kv_cache = HistoryKVCache(num_slots, budget)
-        self.prefix_cache = PrefixCache(self.kv_cache, cache)
-        self.scheduler = Scheduler(self.kv_cache, self.prefix_cache, step_tokens, 8, is_priority_global)
-        self.cache, self.step_tokens = cache, step_tokens
+    """`budget` and `cache` count tokens, for each kind of layer."""
+
+    def __init__(self, num_slots=4, budget=1000, cache=1000, step_tokens=32, is_priority_global=False, kinds=("full",)):
+        self.stores = [ListStore(**STORES[kind]) for kind in kinds]
+        self.kv_cache = KVCache(self.stores, KVBudget(budget * len(kinds), cache * len(kinds)), step_tokens)
+        self.scheduler = Scheduler(self.kv_cache, num_slots, step_tokens, COST, is_priority_global)
+        self.num_slots, self.step_tokens = num_slots, step_tokens
         self.final_lengths, self.rows, self.ended = {}, {}, []
         self.num_run = 0
+
+    def cached(self, token_ids, namespace=""):
+        return self.kv_cache.match(namespace, list(token_ids))[0]
 
     def add(self, token_ids, new_tokens=1, scored=False, **options):
         sequence = Sequence(list(token_ids), 0 if scored else len(token_ids) - 1, **options)
@@ -61,23 +55,29 @@ class Rig:
     def step(self):
         batch = self.scheduler.schedule()
         assert len({chunk.slot for _, chunk in batch}) == len(batch)
-        assert sum(len(chunk.token_ids) for _, chunk in batch) <= max(self.step_tokens, self.kv_cache.num_slots)
+        assert sum(len(chunk.token_ids) for _, chunk in batch) <= max(self.step_tokens, self.num_slots)
         assert {sequence for sequence in self.scheduler.running if sequence.num_pending_tokens == 1} <= dict(
             batch
         ).keys()
         for sequence, chunk in batch:
             self._run(sequence, chunk)
-        assert sum(map(len, self.kv_cache.held)) <= self.kv_cache.budget_tokens
-        assert self.prefix_cache.num_tokens <= self.cache
+        used, held, budget = self.kv_cache.used_bytes, self.kv_cache.held_bytes, self.kv_cache.budget
+        assert used == BLOCK_TOKENS * sum(len(store.pages) for store in self.stores)
+        assert held <= budget.running and used - held <= budget.idle and used <= max(held, budget.total)
         return {sequence: len(chunk.token_ids) for sequence, chunk in batch}
 
     def _run(self, sequence, chunk):
-        assert self.kv_cache.held[chunk.slot] == history(sequence, chunk.start)
+        for store, table in zip(self.stores, chunk.pages, strict=True):
+            window = 2 if store.is_recurrent else store.window or chunk.stop
+            oldest, first = max(0, chunk.start + 1 - window), chunk.stop - 1 if store.is_recurrent else chunk.start
+            assert store.read(table, oldest, chunk.start) == history(sequence, oldest, chunk.start)
+            if store.is_recurrent:  # A new state leaves nothing of the one before.
+                store.write(table, first - first % BLOCK_TOKENS, [None] * BLOCK_TOKENS)
+            store.write(table, first, history(sequence, first, chunk.stop))
         assert chunk.token_ids == sequence.token_ids[chunk.start : chunk.stop] != []
         if chunk.num_logits:  # Each position's logits come once, in order.
             assert chunk.stop - chunk.num_logits == self.rows[sequence]
             self.rows[sequence] = chunk.stop
-        self.kv_cache.held[chunk.slot] = history(sequence, chunk.stop)
         self.num_run += len(chunk.token_ids)
         sequence.advance(chunk.stop)
         if not sequence.num_pending_tokens:
@@ -111,7 +111,13 @@ arrivals = st.fixed_dictionaries(
 
 @given(
     rig=st.builds(
-        Rig, st.integers(1, 5), st.integers(100, 250), st.integers(0, 200), st.integers(1, 64), st.booleans()
+        Rig,
+        num_slots=st.integers(1, 5),
+        budget=st.integers(112, 250),
+        cache=st.integers(0, 200),
+        step_tokens=st.integers(1, 64),
+        is_priority_global=st.booleans(),
+        kinds=st.lists(st.sampled_from(list(STORES)), min_size=1, max_size=3),
     ),
     script=st.lists(st.tuples(arrivals, st.integers(0, 6), st.none() | st.integers(0, 20)), min_size=3, max_size=14),
 )
@@ -124,7 +130,9 @@ def test_every_sequence_sees_its_own_history_within_the_budgets(rig, script):
             rig.end(list(rig.final_lengths)[cancelled])
     rig.drain()
     assert len(rig.ended) == len(script)
-    assert not any(rig.kv_cache.held)
+    assert not rig.kv_cache.held_bytes
+    rig.kv_cache.resize(KVBudget(0, total=0))
+    assert not any(store.pages for store in rig.stores)
 
 
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
@@ -153,8 +161,8 @@ def test_a_prefix_outlives_its_request_to_the_token_but_only_in_its_namespace():
     rig = Rig()
     rig.add(range(50))
     rig.drain()
-    assert rig.prefix_cache.match("", [*range(37), 99]) == 37
-    assert rig.prefix_cache.match("other", list(range(50))) == 0
+    assert rig.cached([*range(37), 99]) == 37
+    assert rig.cached(range(50), "other") == 0
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
@@ -163,7 +171,75 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     for prompt in (first, second, first, third):
         rig.add(prompt)
         rig.drain()
-    assert [rig.prefix_cache.match("", prompt) for prompt in (first, second, third)] == [32, 16, 32]
+    assert [rig.cached(prompt) for prompt in (first, second, third)] == [32, 16, 32]
+
+
+def test_choices_and_later_turns_share_whole_blocks_with_no_copy():
+    rig = Rig(num_slots=8, budget=640 + 16 * 16)
+    for _ in range(8):
+        rig.add(range(645), new_tokens=10)
+    while len(rig.scheduler.running) < 8:
+        rig.step()
+    assert rig.kv_cache.used_bytes == 640 + 8 * 16
+    rig.drain()
+    rig.add([*range(645), 1, 0, 999])
+    rig.drain()
+    assert rig.stores[0].num_copied == 7 * 4 + 7 and rig.num_run == 645 + 7 + 8 * 9 + 1
+
+
+def test_a_sliding_layer_holds_only_its_window_and_what_it_has_passed_is_evicted_first():
+    rig = Rig(cache=10_000, kinds=("full", "wide"))
+    rig.add(range(1000, 1064))
+    rig.drain()
+    sequence = rig.add(range(800), new_tokens=5)
+    while len(sequence.token_ids) < 803:
+        rig.step()
+    assert rig.kv_cache.held_bytes == 816 + 48
+    rig.drain()
+    assert rig.cached(range(400)) == 400
+    rig.kv_cache.resize(KVBudget(2000, total=816 + 48 + 64 + 64))
+    assert (rig.cached(sequence.token_ids[:803]), rig.cached(range(1000, 1064)), rig.cached(range(400))) == (803, 64, 0)
+
+
+def test_a_recurrent_state_is_resumed_only_where_it_was_kept_and_takes_no_draft():
+    rig = Rig(kinds=("full", "recurrent"))
+    rig.add(range(70))
+    rig.drain()
+    assert [rig.cached([*range(length), 999]) for length in (70, 69, 40, 20)] == [70, 64, 32, 0]
+    sequence = rig.add([5], new_tokens=3)
+    rig.step()
+    sequence.draft = [(0, 0.99)]
+    assert rig.step() == {sequence: 1}
+
+
+def test_when_memory_shrinks_idle_prefixes_go_first_and_then_a_sequence_waits_and_resumes():
+    rig = Rig(step_tokens=100)
+    rig.add([1] * 64)
+    rig.drain()
+    old, new = rig.add([2] * 40, new_tokens=8), rig.add([3] * 40, new_tokens=8)
+    rig.step()
+    rig.kv_cache.resize(KVBudget(96, total=96))
+    assert (rig.cached([1] * 64), set(rig.step())) == (0, {old, new})
+    rig.kv_cache.resize(KVBudget(48, total=48))
+    assert set(rig.step()) == {old}
+    rig.drain()
+    assert rig.ended[1:] == [old, new]
+
+
+def test_a_prompt_that_no_memory_is_free_for_holds_up_nobody_and_says_what_it_needs():
+    rig = Rig(budget=100)
+    large, small = rig.add([1] * 160), rig.add([2] * 5)
+    assert (set(rig.step()), rig.scheduler.starved) == ({small}, [large])
+    rig.step()
+    assert rig.scheduler.num_needed_bytes == 160
+
+
+def test_a_sure_draft_gets_its_rows_beside_a_prefill():
+    rig = Rig()
+    stream = rig.add([1], new_tokens=50)
+    rig.step()
+    stream.draft, long = [(0, 0.9), (1, 0.8), (0, 0.3)], rig.add(range(100, 600))
+    assert {each: len(chunk.token_ids) for each, chunk in rig.scheduler.schedule()} == {stream: 3, long: 29}
 
 
 def test_lower_priority_goes_first():
@@ -183,7 +259,7 @@ def test_an_urgent_sequence_takes_the_slot_of_a_less_urgent_one_which_then_resum
 
 
 def test_when_memory_runs_out_the_newest_sequence_gives_way():
-    rig = Rig(budget=120)
+    rig = Rig(budget=128)
     old, new = rig.add([1] * 40, new_tokens=40), rig.add([2] * 40, new_tokens=40)
     for _ in range(30):
         rig.step()

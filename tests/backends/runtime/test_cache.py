@@ -17,7 +17,7 @@ from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.models.graph import find_graph
-from despina_backends.llm.runners.chunk import Chunk
+from despina_backends.llm.runners.base import run_alone
 from despina_backends.runtime import builder, cache
 from despina_backends.runtime.cache import UNUSED_SECONDS, cached, digest_of, prune
 from despina_backends.runtime.exports import Export, compile_plan, find_plan
@@ -89,7 +89,7 @@ def test_damage_to_any_file_of_a_decoder_changes_no_logit(tmp_path, home, damage
     checkpoint = Checkpoint(write_tiny("qwen3", tmp_path / "model", vocab_size=256))
 
     def logits():
-        return load_runner(checkpoint, EngineOptions(checkpoint="")).run([Chunk(0, 0, list(range(256)), 256)])[0]
+        return run_alone(load_runner(checkpoint, EngineOptions(checkpoint="")), 0, list(range(256)), 256)
 
     expected, (folder,) = logits(), home.glob("graphs/*/")
     written = {path: path.read_bytes() for path in folder.iterdir()}

@@ -1,18 +1,25 @@
 """Our own operators: right against NumPy, and the same to the bit however tokens are grouped."""
 
+import ctypes
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
+from despina_backends.llm.runners.base import run_alone
 from despina_backends.llm.runners.chunk import Chunk
+from despina_backends.runtime import kernels
 from despina_backends.runtime.cpu import open_session
-from despina_backends.runtime.emit.matmul import matmul_for, rotation
-from despina_backends.runtime.emit.writer import GraphWriter
-from despina_backends.runtime.kernels import available_levels, find_kernels
+from despina_backends.runtime.emit.attention import AttentionLayer, PagedAttention
+from despina_backends.runtime.emit.matmul import matmul_for
+from despina_backends.runtime.emit.quantize import pack_int4, rotation
+from despina_backends.runtime.emit.writer import write_graph
+from despina_backends.runtime.kernels import DOMAIN, available_levels, find_kernels
 from despina_wire.errors import SetupError
 from quality import PROSE
 from support.checkpoints import write_tiny
@@ -31,26 +38,30 @@ def runner_at(monkeypatch, level, folder, precision="int8"):
 
 
 @pytest.fixture(params=available_levels())
-def multiplier(request, monkeypatch, tmp_path):
-    """Gives the function that multiplies by a weight, and checks that the result is within rounding."""
+def level(request, monkeypatch):
     monkeypatch.setenv("DESPINA_KERNELS", request.param)
 
-    def make(weight):
-        with (tmp_path / "weights").open("wb") as file:
-            graph = GraphWriter(file)
-            y = matmul_for("int8", with_kernels=True)(
-                graph, graph.input("x", np.float32, ["rows", weight.shape[1]]), weight
-            )
-            graph.output(y, "y", ["rows", len(weight)])
-        graph.save(tmp_path / "graph.onnx")
-        session = open_session(tmp_path / "graph.onnx", 2, find_kernels()[0])
+
+def operator(folder, width, emit, library=None):
+    """The function that a graph of one input computes."""
+    with write_graph(folder / "graph.onnx") as graph:
+        graph.output(emit(graph, graph.input("x", np.float32, ["rows", width])), "y", ["rows", "outputs"])
+    session = open_session(folder / "graph.onnx", 2, library or find_kernels()[0])
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+@pytest.fixture
+def multiplier(level, tmp_path):
+    """Gives the function that multiplies by a weight, and checks that each row's result is within rounding."""
+
+    def make(weight, precision="int8"):
+        run = operator(tmp_path, weight.shape[1], lambda graph, x: matmul_for(precision, True)(graph, x, weight))
 
         def multiply(x):
-            y = session.run(None, {"x": x})[0]
+            y, exact, tolerance = run(x), x @ weight.T.astype(float), {"int8": 0.025, "int4": 0.14}[precision]
             bound = np.outer(np.linalg.norm(x.astype(float), axis=1), np.linalg.norm(weight, axis=1))
-            assert (np.abs(y - x @ weight.T) <= 0.025 * bound).all()
-            exact = x @ weight.T.astype(float)
-            assert (np.linalg.norm(y - exact, axis=1) <= 0.025 * np.linalg.norm(exact, axis=1)).all()
+            assert (np.abs(y - exact) <= tolerance * bound).all()
+            assert (np.linalg.norm(y - exact, axis=1) <= tolerance * np.linalg.norm(exact, axis=1)).all()
             return y
 
         return multiply
@@ -58,15 +69,97 @@ def multiplier(request, monkeypatch, tmp_path):
     return make
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize(("inputs", "outputs"), [(64, 32), (7, 45), (200, 97), (960, 160)])
-def test_a_matmul_is_within_rounding_for_any_shape_even_with_outliers(multiplier, inputs, outputs):
+def test_a_matmul_is_within_rounding_for_any_shape_even_with_outliers(multiplier, inputs, outputs, precision):
     rng = np.random.default_rng(0)
-    multiply = multiplier(rng.normal(size=(outputs, inputs)).astype(np.float32))
-    x = rng.normal(size=(19, inputs)).astype(np.float32)
+    multiply = multiplier(rng.normal(size=(outputs, inputs)).astype(np.float32), precision)
+    x = rng.normal(size=(43, inputs)).astype(np.float32)
     x[11, 3], x[2], x[12] = 5000, 0, x[12] * 1e25
     whole = multiply(x)
     for rows in range(10):
         np.testing.assert_array_equal(multiply(x[:rows]), whole[:rows])
+
+
+def test_four_bit_codes_of_another_tool_are_multiplied_as_they_are(level, tmp_path):
+    """As in Q4_K: a superblock has two units, and a block six bits of each."""
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(16, size=(64, 576), dtype=np.uint8), rng.normal(size=(19, 576)).astype(np.float32)
+    codes[0], x[0] = 15, 1
+    scales, minimums = rng.integers(64, size=(2, 64, 18)) * np.float32([[[0.002]], [[-0.013]]])
+    operands = [*pack_int4(codes, scales, minimums), np.array(64, np.int32), np.zeros(0, np.float32)]
+    run = operator(
+        tmp_path, 576, lambda graph, x: graph.op("MatMulInt4", x, *map(graph.constant, operands), domain=DOMAIN)
+    )
+    exact = x @ (codes * scales.repeat(32, 1) + minimums.repeat(32, 1)).T
+    assert (np.linalg.norm(run(x) - exact, axis=1) < 0.015 * np.linalg.norm(exact, axis=1)).all()
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_knowing_which_inputs_are_large_lowers_the_error(tmp_path, precision):
+    rng, sizes = np.random.default_rng(0), ([30] + [1] * 31) * 8
+    weight, x = rng.normal(size=(64, 256)).astype(np.float32), (rng.normal(size=(40, 256)) * sizes).astype(np.float32)
+    blind, told = (
+        operator(tmp_path, 256, lambda graph, x, power=power: matmul_for(precision, True)(graph, x, weight, power))(x)
+        for power in (None, np.square(sizes, dtype=np.float32))
+    )
+    assert np.linalg.norm(told - x @ weight.T) < 0.5 * np.linalg.norm(blind - x @ weight.T)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512" not in available_levels(), reason="the rest of AMX's level is AVX-512")
+def test_the_code_for_amx_gives_the_bits_of_the_vector_code_on_a_model_of_its_instructions(monkeypatch, tmp_path):
+    monkeypatch.setenv("DESPINA_KERNELS", "avx512")
+    flags = [*kernels._FLAGS, *(f"-m{name}" for name in kernels._INSTRUCTIONS["avx512"])]
+    kernels._compile([*flags, "-include", str(Path(__file__).with_name("amx_model.h"))], tmp_path)
+    library, rng = tmp_path / "kernels.so", np.random.default_rng(0)
+    weight, x = (rng.normal(size=(rows, 200)).astype(np.float32) for rows in (97, 139))
+    found, expected = (
+        operator(tmp_path, 200, lambda graph, x: matmul_for("int8", True)(graph, x, weight), each)
+        for each in (library, None)
+    )
+    assert ctypes.CDLL(library).has_amx()
+    products = ctypes.c_long.in_dll(ctypes.CDLL(library), "amx_products")
+    for rows in (32, 37, 64, 139):
+        before = products.value
+        np.testing.assert_array_equal(found(x[:rows]), expected(x[:rows]))
+        assert products.value > before
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "number_bytes"),
+    [(2, 2, 64, 0, 2), (8, 2, 128, 0, 2), (7, 1, 80, 300, 2), (3, 3, 16, 5, 4), (40, 20, 32, 0, 4)],
+)
+def test_attention_over_scattered_pages_is_torchs_however_it_is_cut(
+    level, tmp_path, heads, kv_heads, size, window, number_bytes
+):
+    length, rng = 700, np.random.default_rng(0)
+    with write_graph(tmp_path / "graph.onnx") as graph:
+        layer = AttentionLayer(0, heads, kv_heads, size, 0.2, window, 0, [])
+        attended = PagedAttention(graph, 16, number_bytes).emit(
+            graph.input("x", np.float32, ["tokens", "width"]), layer
+        )
+        graph.output(attended, "y", ["tokens", "outputs"])
+    session = open_session(tmp_path / "graph.onnx", 2, find_kernels()[0])
+    x = rng.normal(size=(length, heads + 2 * kv_heads, size)).astype(np.float32)
+
+    def attend(cuts):
+        pages = np.full((50, 32 * kv_heads * size * number_bytes), 255, np.uint8)  # Not numbers, in either type.
+        inputs = {f"pages.{window}": pages, f"tables.{window}": rng.permutation(50).astype(np.int32)[None]}
+        parts = zip(np.split(x.reshape(length, -1), cuts), np.split(np.arange(length), cuts), strict=True)
+        rows = [
+            session.run(None, inputs | {"x": part, "places": np.int32([0 * at, at]).T.copy()})[0] for part, at in parts
+        ]
+        return np.concatenate(rows)
+
+    queries, keys, values = torch.tensor(x).transpose(0, 1).split([heads, kv_heads, kv_heads])
+    if number_bytes == 2:
+        keys, values = keys.half().float(), values.half().float()
+    ages = torch.arange(length)[:, None] - torch.arange(length)
+    seen = (ages >= 0) & (ages < (window or length))
+    exact = torch.nn.functional.scaled_dot_product_attention(queries, keys, values, seen, scale=0.2, enable_gqa=True)
+    np.testing.assert_allclose(whole := attend([]), exact.transpose(0, 1).flatten(1), atol=2e-5)
+    np.testing.assert_array_equal(attend([1, 18, 250, 255, 256, 259, 510, 515, 690, 691, 693, 699]), whole)
 
 
 def test_sums_do_not_overflow_when_the_inputs_line_up_with_the_weights(multiplier):
@@ -79,23 +172,26 @@ def test_sums_do_not_overflow_when_the_inputs_line_up_with_the_weights(multiplie
 
 @pytest.mark.parametrize("shape", [{"head_dim": 16}, {"head_dim": 80, "num_key_value_heads": 1}, {"head_dim": 128}])
 def test_attention_agrees_with_onnx_runtimes_for_other_head_shapes(monkeypatch, tmp_path, shape):
-    folder, chunk = write_tiny("gemma2", tmp_path, **shape), Chunk(1, 0, list(range(45)), 45)
+    folder = write_tiny("gemma2", tmp_path, **shape)
     expected, *others = (
-        runner_at(monkeypatch, level, folder, "fp32").run([chunk])[0] for level in ("off", *available_levels())
+        run_alone(runner_at(monkeypatch, level, folder, "fp32"), 0, list(range(45)), 45)
+        for level in ("off", *available_levels())
     )
     for found in others:
         np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-def test_logits_have_the_same_bits_whole_chunked_batched_and_at_every_level(monkeypatch, small, tokenizer):
+@pytest.mark.parametrize("precision", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+def test_logits_have_the_same_bits_whole_chunked_batched_and_at_every_level(monkeypatch, small, tokenizer, precision):
     token_ids, expected = tokenizer.encode(PROSE.read_text()).ids[:50], None
     for level in available_levels():
-        runner = runner_at(monkeypatch, level, small.folder)
-        whole = runner.run([Chunk(0, 0, token_ids, 50)])[0]
+        runner = runner_at(monkeypatch, level, small.folder, precision)
+        whole = run_alone(runner, 0, token_ids, 50)
         rows = []
         for start, stop in [(0, 1), (1, 20), (20, 49), (49, 50)]:
-            neighbour = Chunk(2, start, token_ids[: stop - start], 0)
-            rows.append(runner.run([neighbour, Chunk(5, start, token_ids[start:stop], stop - start)])[1])
+            neighbour = Chunk(2, start, token_ids[: stop - start], 0, pages=[[9, 4, 7, 6]])
+            own = Chunk(5, start, token_ids[start:stop], stop - start, pages=[[8, 5, 11, 10]])
+            rows.append(runner.run([neighbour, own])[1])
         expected = whole if expected is None else expected
         np.testing.assert_array_equal(np.concatenate(rows), expected)
         np.testing.assert_array_equal(whole, expected)

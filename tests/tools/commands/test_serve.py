@@ -74,7 +74,7 @@ def test_another_kind_of_model_gets_one_sentence(tmp_path):
 def test_broken_weights_get_one_sentence(tiny, tmp_path):
     folder = shutil.copytree(tiny("qwen3"), tmp_path / "model")
     os.truncate(folder / "model.safetensors", 5000)
-    assert "Cannot build a graph" in refusal(folder)
+    assert f"Cannot read {folder}/model.safetensors" in refusal(folder)
 
 
 def test_a_fault_inside_a_stage_gets_one_sentence(tiny):

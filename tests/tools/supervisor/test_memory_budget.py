@@ -5,6 +5,7 @@ import pytest
 from despina_tools.arguments import size
 from despina_tools.supervisor.residency import Leases
 from despina_wire.catalogue import LEASE_SECONDS, Lease
+from support.checkpoints import write_tiny
 from support.servers import endless_stream, serving
 
 
@@ -36,6 +37,26 @@ def test_a_model_that_could_never_fit_is_refused_with_both_sizes(tiny):
     with serving(tiny("qwen3"), "--memory-budget", "50M", wait=False) as server:
         assert server.process.wait(120) == 1
         assert "MiB of a --memory-budget of 50 MiB" in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_one_budget_covers_the_caches_of_all_models_and_idle_prefixes_go_first(tmp_path):
+    def cached(model, number):
+        reply = server.complete([number] * 500, model=model, max_tokens=1).json()
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def resident_mib():
+        lines = server.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("despina_model_resident_bytes")) / 2**20
+
+    # A prompt takes 64 MiB of KV cache.
+    wide = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128, "num_hidden_layers": 8}
+    (tmp_path / "b").symlink_to(write_tiny("llama", tmp_path / "a", **wide))
+    with serving(tmp_path / "a", tmp_path / "b", "--memory-budget", "1200M") as server:
+        assert [cached("a", number) for number in range(16)] == [0] * 16
+        assert [cached("a", number) for number in (15, 14, 13, 12, 11, 0)] == [499] * 5 + [0]
+        assert [cached("b", number) for number in (0, 1, 2, 3, 3)] == [0, 0, 0, 0, 499]
+        assert resident_mib() < 1200 and loaded(server) == {"a", "b"}
 
 
 def test_a_lease_holds_its_models_until_it_ends_or_lapses():

@@ -1,22 +1,39 @@
 """What takes many seconds in a server: giving up on room, and trying a failed model again."""
 
 import asyncio
-from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from despina_backends.core.sharing import ROSTER_VARIABLE, Roster
 from despina_tools.supervisor import residency
 from despina_wire.catalogue import Lease, ServedModel
 from despina_wire.errors import SetupError
 from despina_wire.events import Described
 
 
-def with_room_for_one():
+@pytest.fixture(autouse=True)
+def roster_file(monkeypatch, tmp_path):
+    monkeypatch.setenv(ROSTER_VARIABLE, str(tmp_path / "roster.json"))
+    monkeypatch.setattr(residency, "_SHRINK_SECONDS", 0)
+
+
+def with_room_for_one(size=1, budget=1):
     models = {name: ServedModel(name, name, ["chat"], [], 0) for name in "ab"}
-    loader = AsyncMock(resident_bytes=len, describe=AsyncMock(return_value=Described(0, "graph", "fp32")))
-    store = SimpleNamespace(models=models, prepare=AsyncMock(return_value=1), share_gpu=lambda _: None)
-    return residency.Residency(loader, store, 1), loader, *models.values()
+    loader = AsyncMock(resident_bytes=lambda names: size * len(names), process_ids=lambda _: [])
+    loader.describe.return_value = Described(0, "graph", "fp32")
+    store = Mock(models=models, prepare=AsyncMock(return_value=size), work_bytes=lambda _: 0, load_bytes=lambda _: size)
+    return residency.Residency(loader, store, budget), loader, *models.values()
+
+
+@pytest.mark.parametrize(("total", "cause"), [(4000, "only 300 MiB is free"), (400, "this machine has 400 MiB")])
+def test_a_model_that_the_machine_has_no_memory_for_is_refused_with_the_sizes(monkeypatch, total, cause):
+    monkeypatch.setattr(residency, "usable_memory", lambda: total << 20)
+    monkeypatch.setattr(residency, "free_memory", lambda: 300 << 20)
+    resident, loader, a, _ = with_room_for_one(500 << 20, budget=None)
+    with pytest.raises(SetupError, match=f"'a' needs about 500 MiB, and {cause}"):
+        asyncio.run(resident.load(a))
+    assert not loader.load.called and not Roster.read().loading_bytes
 
 
 def test_a_model_that_found_no_room_has_not_failed(monkeypatch):

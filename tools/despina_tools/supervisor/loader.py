@@ -10,8 +10,9 @@ from pathlib import Path
 import grpc
 from tritonclient.grpc import service_pb2
 
+from despina_backends.core.sharing import resident_bytes
 from despina_tools.supervisor.repository import Repository
-from despina_tools.supervisor.triton import StageProcess, Triton, resident_bytes
+from despina_tools.supervisor.triton import StageProcess, Triton
 from despina_wire.errors import SetupError
 from despina_wire.events import Described
 from despina_wire.packing import REMEDY, is_shortage
@@ -103,8 +104,10 @@ class Loader:
         return {stage: time.monotonic() - process.found_at for stage, process in dead.items()}
 
     def resident_bytes(self, names: list[str]) -> int:
-        stages = {stage for name in names for stage in self._stages(name)}
-        return sum(resident_bytes(each.process.pid) for each in self._own(stages))
+        return sum(map(resident_bytes, self.process_ids(names)))
+
+    def process_ids(self, names: list[str]) -> list[int]:
+        return [each.process.pid for each in self._own({stage for name in names for stage in self._stages(name)})]
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

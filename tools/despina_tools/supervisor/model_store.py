@@ -47,7 +47,14 @@ class ModelStore:
             self._prepared[model.ensemble] = prepared = await prepare(source, model.jobs, parameters)
             for stage in own:
                 stage.set("checkpoint", prepared.checkpoint)
-        return self._prepared[model.ensemble].weight_bytes + _STAGE_BYTES * len(stages)
+        return self.load_bytes(model.ensemble)
+
+    def load_bytes(self, ensemble: str) -> int:
+        return self._prepared[ensemble].weight_bytes + _STAGE_BYTES * len(self._repository.stages_of(ensemble))
+
+    def work_bytes(self, ensemble: str) -> int:
+        """What a loaded model takes of the host's memory only while it works."""
+        return 0 if self._prepared[ensemble].gpu_bytes else self._kind(self.models[ensemble]).work_bytes
 
     def share_gpu(self, model: ServedModel) -> None:
         """A KV cache takes what is free of its GPU. Just before it loads, tell it what to leave for other models."""
@@ -57,7 +64,7 @@ class ModelStore:
             others = [other for other in self.models.values() if other is not model and self._stages_on(device, other)]
             unloaded = [other for other in others if other.state != "loaded"]
             # Its own work counts twice, since its vision encoder may load after it.
-            reserve = sum(self._kind(each).gpu_work_bytes for each in (model, model, *others))
+            reserve = sum(self._kind(each).work_bytes for each in (model, model, *others))
             reserve += sum(self._gpu_bytes(device, other) for other in unloaded)
             num_caches = 1 + sum(any(map(_has_kv_cache, self._stages_on(device, other))) for other in unloaded)
             stage.set("gpu_reserve_mb", str(reserve >> 20))

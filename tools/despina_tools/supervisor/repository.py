@@ -208,6 +208,13 @@ class Repository:
                 if stage.has_option("lora") or stage is self.main_stage(base.ensemble):
                     stage.set("lora", f"{stage.get('lora')}\n{item}".lstrip("\n"))
 
+    def set_draft_model(self, source: str) -> None:
+        """It belongs to the first language model."""
+        stages = (stage for model in self.served_models() for stage in self.stages_of(model.ensemble))
+        if not (stage := next((stage for stage in stages if stage.has_option("draft_model")), None)):
+            raise SetupError("--draft-model needs a language model to draft for.")
+        stage.set("draft_model", source)
+
     def write(self, folder: Path, names: list[str]) -> None:
         """Leaves alone what is up to date, since Triton restarts a loaded stage whose files have changed."""
         for name in names:

@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
+from despina_backends.core.machine import free_memory, usable_memory
+from despina_backends.core.sharing import Roster
 from despina_tools.supervisor.loader import Loader
 from despina_tools.supervisor.model_store import ModelStore
 from despina_wire.catalogue import LEASE_SECONDS, Lease, ServedModel
@@ -14,6 +16,8 @@ from despina_wire.logs import log
 _RETRY_SECONDS = 3
 """How long a failure is the answer, before a request may try again."""
 _ROOM_WAIT_SECONDS = 30
+_SHRINK_SECONDS = 1
+"""How long KV caches are given to drop their idle prefixes."""
 _FAILED_RETRY_SECONDS = 10
 
 
@@ -75,7 +79,7 @@ class Residency:
         model.state = "restarting" if model.state == "restarting" else "loading"
         try:
             needed = await self._store.prepare(model)
-            give_up = time.monotonic() + _ROOM_WAIT_SECONDS
+            give_up = time.monotonic() + _ROOM_WAIT_SECONDS * bool(self._loaded())
             while not await self._load_if_room(model, needed) and time.monotonic() < give_up:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
         except (SetupError, RequestError, OSError) as error:
@@ -83,7 +87,11 @@ class Residency:
             raise SetupError(str(error)) from None
         if model.ensemble not in self._loaded():
             model.state, model.failure = "unloaded", ""
-            raise SetupError(f"{self._needs(model, needed)}, and the models in use leave less.")
+            if self._exceeds_budget(needed):
+                raise SetupError(f"{self._needs(model, needed)}, and the models in use leave less.")
+            raise SetupError(
+                f"'{model.id}' needs about {needed >> 20} MiB, and only {free_memory() >> 20} MiB is free."
+            )
 
     async def load_or_report(self, model: ServedModel) -> None:
         with suppress(RequestError):  # It has only just failed.
@@ -100,6 +108,7 @@ class Residency:
         """All its stages go, since the requests that died with one would keep Triton from ever ending the others."""
         async with self._lock:
             await self._unload(model, is_broken=True)
+            self._write_roster()
 
     async def reload(self, model: ServedModel) -> None:
         with suppress(SetupError):  # Its `failure` has the cause.
@@ -157,27 +166,43 @@ class Residency:
     async def _load_if_room(self, model: ServedModel, needed: int) -> bool:
         if self._budget and needed > self._budget:
             raise SetupError(f"{self._needs(model, needed)}.")
+        if needed > usable_memory():
+            raise SetupError(
+                f"'{model.id}' needs about {needed >> 20} MiB, and this machine has {usable_memory() >> 20} MiB."
+            )
         async with self._lock:
-            if not await self._make_room(needed):
+            if not self._budget and needed > free_memory() + self._num_cache_bytes():
                 return False
-            self._store.share_gpu(model)
-            await self._loader.load(model.ensemble, model.id)
-            try:
-                description = await self._loader.describe(model.ensemble)
-            except (SetupError, RequestError):
-                await self._loader.unload(model.ensemble, is_broken=True)
-                raise
-            model.state, model.failure, model.description = "loaded", "", description
-            jobs = dict.fromkeys([*model.jobs, *description.more_jobs])
-            model.jobs = [job for job in jobs if job not in description.lacks_jobs]
-            for part in description.runs_on:
-                place = f"{part.name} runs on {part.runner} ({part.device}, {part.precision})"
-                log.info("%s: %s%s.", model.id, place, f": {part.note}" if part.note else "")
-            return True
+            self._write_roster(needed)
+            has_room = await self._make_room(needed) and needed <= free_memory()
+            self._write_roster()
+            if has_room:
+                await self._load_stages(model)
+                self._write_roster()
+            return has_room
+
+    async def _load_stages(self, model: ServedModel) -> None:
+        self._store.share_gpu(model)
+        await self._loader.load(model.ensemble, model.id)
+        try:
+            description = await self._loader.describe(model.ensemble)
+        except (SetupError, RequestError):
+            await self._loader.unload(model.ensemble, is_broken=True)
+            raise
+        model.state, model.failure, model.description = "loaded", "", description
+        jobs = dict.fromkeys([*model.jobs, *description.more_jobs])
+        model.jobs = [job for job in jobs if job not in description.lacks_jobs]
+        for part in description.runs_on:
+            place = f"{part.name} runs on {part.runner} ({part.device}, {part.precision})"
+            log.info("%s: %s%s.", model.id, place, f": {part.note}" if part.note else "")
 
     async def _make_room(self, needed: int, spare: int = 0) -> bool:
-        """Unloads nothing for a model that would not fit even then."""
-        while self._budget and self._loader.resident_bytes(loaded := self._loaded()) + needed > self._budget:
+        """Idle prefixes go first, and then idle models, but none for a model that would not fit even then."""
+        give_up = time.monotonic() + _SHRINK_SECONDS * bool(self._loaded())
+        while (self._exceeds_budget(needed) or needed > free_memory()) and time.monotonic() < give_up:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        while self._budget and self._exceeds_budget(needed):
+            loaded = self._loaded()
             idle = self._leases.idle(loaded, time.monotonic())
             in_use = self._loader.resident_bytes([name for name in loaded if name not in idle])
             if not idle or len(loaded) <= spare or (needed and in_use + needed > self._budget):
@@ -186,12 +211,28 @@ class Residency:
             evicted.state, evicted.loads = "unloaded", []
             log.warning("Unloading '%s', to keep within the memory budget.", evicted.id)
             await self._unload(evicted)
+            self._write_roster(needed)
         return True
 
     async def _unload(self, model: ServedModel, *, is_broken: bool = False) -> None:
         for names in [names for names in self._joined if model.ensemble in names]:
             await self._loader.unload(self._joined.pop(names), is_broken=is_broken)
         await self._loader.unload(model.ensemble, is_broken=is_broken)
+
+    def _num_cache_bytes(self) -> int:
+        """About how much the loaded models have grown by, and so might give back."""
+        return sum(
+            max(0, self._loader.resident_bytes([name]) - self._store.load_bytes(name)) for name in self._loaded()
+        )
+
+    def _exceeds_budget(self, needed: int) -> bool:
+        return bool(self._budget and self._loader.resident_bytes(self._loaded()) + needed > self._budget)
+
+    def _write_roster(self, loading_bytes: int = 0) -> None:
+        loaded = self._loaded()
+        work_bytes = sum(map(self._store.work_bytes, loaded))
+        with suppress(OSError):  # With a full disk, stages go by the last one.
+            Roster(self._loader.process_ids(loaded), self._budget, loading_bytes, work_bytes).write()
 
     def _loaded(self) -> list[str]:
         return [name for name, model in self._store.models.items() if model.state == "loaded"]

@@ -17,6 +17,7 @@ from aiohttp import web
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from despina_backends.core.sharing import ROSTER_VARIABLE
 from despina_backends.registry import Kind
 from despina_tools.settings import Settings
 from despina_tools.supervisor.custom_stages import check_joins, inherit_stages, warn_of_unused
@@ -161,6 +162,7 @@ class Supervisor:
         with temporary_prefix(temporary) as prefix, self._receiving_queue_reports(load_name):
             (folder := temporary / f"{prefix}work").mkdir(0o700)
             (folder / MODELS_FOLDER).mkdir()
+            os.environ[ROSTER_VARIABLE] = str(folder / "roster.json")
             async with await asyncio.start_unix_server(self._answer, f"\0{socket_name}"):
                 yield folder
 
@@ -241,3 +243,5 @@ def adapt_repository(repository: Repository, settings: Settings, kinds: list[Kin
     repository.override(settings.parameters)
     repository.set_devices(settings.devices)
     repository.add_adapters(settings.lora)
+    if settings.draft_model:
+        repository.set_draft_model(settings.draft_model)

@@ -18,6 +18,7 @@ from typing import NoReturn
 
 import psutil
 
+from despina_backends.core.sharing import resident_bytes
 from despina_tools.settings import Settings
 from despina_tools.supervisor.http import TritonHttp
 from despina_tools.supervisor.platform_check import shared_libpython, triton_wheel
@@ -157,12 +158,6 @@ async def run_triton(workspace: Path, settings: Settings) -> AsyncIterator[Trito
         stack.push_async_callback((client := TritonClient(settings.triton_grpc)).close)
         process = await stack.enter_async_context(child(*command, env=environment, **pipes))
         yield Triton(process, client, http, secret, settings.verbose)
-
-
-def resident_bytes(process_id: int) -> int:
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(process_id).memory_info().rss
-    return 0
 
 
 def triton_version() -> str:

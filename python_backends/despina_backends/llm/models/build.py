@@ -20,8 +20,10 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from despina_backends.core.checkpoint import Checkpoint, scaled_length
-from despina_backends.llm.kv_cache import MAX_DECODE_WIDTH, MAX_PREFILL_WIDTH, MAX_ROWS
-from despina_backends.llm.models.families import ACTIVATIONS, FAMILIES
+from despina_backends.llm.block_pool import BLOCK_TOKENS
+from despina_backends.llm.models.calibration import SAMPLE, input_powers
+from despina_backends.llm.models.families import ACTIVATIONS, FAMILIES, SIGMOID_GATES
+from despina_backends.llm.models.shapes import MAX_DECODE_WIDTH, MAX_PREFILL_WIDTH, MAX_ROWS, kv_number_bytes
 from despina_backends.llm.models.tables import (
     ADAPTED_GRAPH_FILE,
     EMBEDDINGS_FILE,
@@ -29,18 +31,20 @@ from despina_backends.llm.models.tables import (
     DecoderTables,
     Projection,
 )
+from despina_backends.llm.tokenizer import load_tokenizer
 from despina_backends.runtime.emit.attention import (
     AttentionForm,
     AttentionLayer,
     AxialRotary,
-    PackedAttention,
     PaddedAttention,
+    PagedAttention,
     StandardAttention,
 )
-from despina_backends.runtime.emit.matmul import MatMul, matmul_for
+from despina_backends.runtime.emit.matmul import matmul_for
 from despina_backends.runtime.emit.standard import Sample, finish_export, write_standard_graph
 from despina_backends.runtime.emit.torch_io import Weights
 from despina_backends.runtime.emit.writer import MICROSOFT, Floats, GraphWriter, Progress, layer_progress, write_graph
+from despina_backends.runtime.kernels import DOMAIN
 from despina_backends.runtime.spec import GRAPH_FILE, Profile, write_shape
 
 _DECODE: Profile = {
@@ -64,6 +68,7 @@ class DecoderSource(Weights):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
+        self._checkpoint = checkpoint
         whole: Any = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self.config: Any = whole.get_text_config()
         self.context_length = scaled_length(self.config.to_dict())
@@ -80,17 +85,33 @@ class DecoderSource(Weights):
         tied = self._is_tied and "lm_head.weight" not in self
         return self.weight("model.embed_tokens.weight" if tied else "lm_head.weight")
 
+    @property
+    def embedding_scale(self) -> float:
+        return self.config.hidden_size**0.5 if self.family.scaled_embeddings else 1.0
+
+    def calibrate(self) -> dict[str, Floats]:
+        """The mean square of each projection's inputs, by its name."""
+        table = self.stored("model.embed_tokens.weight")
+        token_ids = torch.tensor(load_tokenizer(self._checkpoint).encode(SAMPLE.read_text("utf-8")).ids)
+        embeddings = table[token_ids[token_ids < len(table)][: self.context_length]].float() * self.embedding_scale
+        return input_powers(self._model, self, embeddings, layer_progress("table of activations"))
+
     def layer_type(self, layer: int) -> str:
         if types := getattr(self.config, "layer_types", None):
             return str(types[layer])
         slides = self.family.windows_all_layers and self.config.sliding_window
         return "sliding_attention" if slides else "full_attention"
 
+    def window(self, layer: int) -> int:
+        return int(self.config.sliding_window) if self.layer_type(layer) == "sliding_attention" else 0
+
+    def is_rotated(self, layer: int) -> bool:
+        """Whether attention rotates this layer's queries and keys. M-RoPE is applied before it."""
+        rotates = getattr(self.config, "no_rope_layers", None)  # Despite its name, it has 1 for those that do.
+        return not self.family.has_mrope and (not rotates or bool(rotates[layer]))
+
     def rotary_tables(self, layer_type: str) -> tuple[Floats, Floats]:
         """Cosines and sines, [positions, head_size / 2]."""
-        if self.family.has_mrope:  # The graph has rotated them before attention, which must then leave them alone.
-            ones = torch.ones(self.context_length, self.head_size // 2)
-            return ones.numpy(), torch.zeros_like(ones).numpy()
         rotary = type(self._model.rotary_emb)(self.config)
         positions = torch.arange(self.context_length)[None]
         per_type = [layer_type] if layer_type in self.config.rope_parameters else []
@@ -106,18 +127,22 @@ class DecoderSource(Weights):
 
 class DecoderEmitter:
     def __init__(
-        self, graph: GraphWriter, source: DecoderSource, attention: AttentionForm, matmul: MatMul, output_matmul: MatMul
+        self, graph: GraphWriter, source: DecoderSource, attention: AttentionForm, precision: str = "fp32"
     ) -> None:
         self._graph = graph
         self._source = source
         self._config = source.config
         self._attention_form = attention
-        self._matmul = matmul
-        self._output_matmul = output_matmul
+        self._precision = precision
+        self._with_kernels = isinstance(attention, PagedAttention)
+        is_calibrated = precision == "int4" or (precision == "int8" and self._with_kernels)
+        self._input_powers = source.calibrate() if is_calibrated else {}
         self._rotary_tables: dict[str, list[str]] = {}
         self._axial = AxialRotary(graph, *source.axial_frequencies()) if source.family.has_mrope else None
         self._matmul_values: list[tuple[str, str]] = []
         self.matmuls: list[list[Projection]] = []
+        is_whole = self._config.hidden_size % 16 == self._config.intermediate_size % 16 == 0
+        self._is_fused = self._with_kernels and is_whole
 
     def emit(self, progress: Progress) -> None:
         graph, num_layers = self._graph, self._config.num_hidden_layers
@@ -157,7 +182,7 @@ class DecoderEmitter:
     def _attention(self, x: str, layer: int) -> str:
         config, source = self._config, self._source
         layer_type = source.layer_type(layer)
-        if layer_type not in self._rotary_tables:
+        if source.is_rotated(layer) and layer_type not in self._rotary_tables:
             self._rotary_tables[layer_type] = list(map(self._graph.constant, source.rotary_tables(layer_type)))
         settings = AttentionLayer(
             index=layer,
@@ -165,16 +190,19 @@ class DecoderEmitter:
             num_kv_heads=config.num_key_value_heads,
             head_size=source.head_size,
             scale=source.attention_scale,
-            window=config.sliding_window if layer_type == "sliding_attention" else 0,
+            window=source.window(layer),
             softcap=float(getattr(config, "attn_logit_softcapping", None) or 0),
-            rotary_tables=self._rotary_tables[layer_type],
-            is_rotated=self._axial is not None,
+            rotary_tables=self._rotary_tables[layer_type] if source.is_rotated(layer) else [],
         )
         return self._attention_form.emit(self._queries_keys_values(x, f"model.layers.{layer}.self_attn"), settings)
 
     def _queries_keys_values(self, x: str, prefix: str) -> str:
         graph, config, head_size = self._graph, self._config, self._source.head_size
-        packed = self._linear(x, f"{prefix}.q_proj", f"{prefix}.k_proj", f"{prefix}.v_proj")
+        names = [f"{prefix}.{each}_proj" for each in "qkv"]
+        if self._precision == "int4" and config.num_key_value_heads < config.num_attention_heads:
+            packed = graph.op("Concat", self._linear(x, names[0]), self._linear(x, *names[1:]), axis=1)
+        else:
+            packed = self._linear(x, *names)
         if not (self._source.family.head_norms or self._axial):
             return packed
         query_width, key_width = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
@@ -189,19 +217,25 @@ class DecoderEmitter:
 
     def _mlp(self, attended: str, residual: str, prefix: str) -> tuple[str, str]:
         """Returns the MLP's output, and the residual that it is yet to join."""
-        graph, output_norms = self._graph, self._source.family.output_norms
+        output_norms = self._source.family.output_norms
         if output_norms:
             attended = self._norm(attended, f"{prefix}.post_attention_layernorm")
         norm = "pre_feedforward_layernorm" if output_norms else "post_attention_layernorm"
         x, residual = self._add_and_norm(attended, residual, f"{prefix}.{norm}")
-        activation, attributes = ACTIVATIONS[self._source.activation]
-        gate = graph.op(activation, self._linear(x, f"{prefix}.mlp.gate_proj"), **attributes)
-        x = self._linear(graph.op("Mul", gate, self._linear(x, f"{prefix}.mlp.up_proj")), f"{prefix}.mlp.down_proj")
+        x = self._linear(self._gated(x, f"{prefix}.mlp.gate_proj", f"{prefix}.mlp.up_proj"), f"{prefix}.mlp.down_proj")
         return (self._norm(x, f"{prefix}.post_feedforward_layernorm") if output_norms else x), residual
+
+    def _gated(self, x: str, gate: str, up: str) -> str:
+        graph = self._graph
+        if self._is_fused and (factors := SIGMOID_GATES.get(self._source.activation)):
+            settings = graph.constant(np.array(factors, np.float32))
+            return graph.op("GatedActivation", self._linear(x, gate, up), settings, domain=DOMAIN)
+        activation, attributes = ACTIVATIONS[self._source.activation]
+        return graph.op("Mul", graph.op(activation, self._linear(x, gate), **attributes), self._linear(x, up))
 
     def _logits(self, x: str) -> str:
         graph = self._graph
-        logits = self._output_matmul(graph, x, self._source.output_weight())
+        logits = self._matmul(x, "lm_head", self._source.output_weight())
         if cap := getattr(self._config, "final_logit_softcapping", None):
             return graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, graph.scalar(cap))), graph.scalar(cap))
         return logits
@@ -210,12 +244,18 @@ class DecoderEmitter:
         """One matmul for all the named projections, their outputs side by side."""
         graph, source = self._graph, self._source
         weights = {name: source.weight(f"{name}.weight") for name in names}
-        y = self._matmul(graph, x, np.concatenate(list(weights.values())))
+        y = self._matmul(x, names[0], np.concatenate(list(weights.values())))
         self._matmul_values.append((x, y))
         self.matmuls.append([Projection(name, weight.shape[1], len(weight)) for name, weight in weights.items()])
         if f"{names[0]}.bias" not in source:
             return y
         return graph.op("Add", y, graph.constant(np.concatenate([source.weight(f"{name}.bias") for name in names])))
+
+    def _matmul(self, x: str, name: str, weight: Floats) -> str:
+        """For what they save, four bits cost most in the output layer, and in grouped heads' keys and values."""
+        is_sensitive = self._precision == "int4" and name.endswith(("lm_head", "k_proj"))
+        matmul = matmul_for("int8" if is_sensitive else self._precision, self._with_kernels)
+        return matmul(self._graph, x, weight, self._input_powers.get(name))
 
     def _norm(self, x: str, name: str) -> str:
         epsilon = self._config.rms_norm_eps
@@ -227,6 +267,10 @@ class DecoderEmitter:
 
     def _add_and_norm(self, x: str, residual: str, name: str) -> tuple[str, str]:
         """Returns the normalised sum, and the sum."""
+        if self._is_fused:
+            operands = x, residual, self._norm_weight(name), self._graph.scalar(self._config.rms_norm_eps)
+            normed, total = self._graph.op_with_outputs(2, "AddAndNorm", *operands, domain=DOMAIN)
+            return normed, total
         normed, _, _, total = self._graph.op_with_outputs(
             4,
             "SkipSimplifiedLayerNormalization",
@@ -247,20 +291,21 @@ class DecoderBuilder:
         self._source = DecoderSource(checkpoint)
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
-        # Four bits cost the output layer more quality than any other.
-        output_matmul = matmul_for("int8" if precision == "int4" else precision, with_kernels)
         with write_graph(folder / GRAPH_FILE) as graph:
-            attention = PackedAttention(graph) if with_kernels else PaddedAttention(graph)
-            emitter = DecoderEmitter(graph, self._source, attention, matmul_for(precision, with_kernels), output_matmul)
+            attention = (
+                PagedAttention(graph, BLOCK_TOKENS, kv_number_bytes(precision))
+                if with_kernels
+                else PaddedAttention(graph)
+            )
+            emitter = DecoderEmitter(graph, self._source, attention, precision)
             emitter.emit(layer_progress(f"{precision} graph"))
         emitter.add_adapter_inputs()
         graph.save(folder / ADAPTED_GRAPH_FILE)
         self._write_tables(emitter, folder)
 
     def export(self, precision: str, folder: Path) -> None:
-        matmul = matmul_for("fp32")  # The writer narrows it.
         with write_standard_graph(folder, precision) as graph:
-            emitter = DecoderEmitter(graph, self._source, StandardAttention(graph), matmul, matmul)
+            emitter = DecoderEmitter(graph, self._source, StandardAttention(graph))  # The writer narrows its weights.
             emitter.emit(layer_progress(f"{precision} decoder"))
         self._write_tables(emitter, folder)
         tables = DecoderTables(folder)
@@ -279,8 +324,9 @@ class DecoderBuilder:
             head_size=source.head_size,
             vocab_size=config.vocab_size,
             context_length=source.context_length,
-            embedding_scale=config.hidden_size**0.5 if source.family.scaled_embeddings else 1.0,
+            embedding_scale=source.embedding_scale,
             matmuls=emitter.matmuls,
+            windows=list(map(source.window, range(config.num_hidden_layers))),
             has_mrope=source.family.has_mrope,
             num_deepstack_layers=source.num_deepstack_layers,
         )

@@ -24,6 +24,7 @@ class Family:
 
 FAMILIES = {
     "llama": Family(),
+    "smollm3": Family(),
     "mistral": Family(windows_all_layers=True),
     "qwen2": Family(),
     "qwen3": Family(head_norms=True),
@@ -50,6 +51,10 @@ ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "gelu": ("Gelu", {}),
     "gelu_pytorch_tanh": ("Gelu", {"approximate": "tanh"}),
 }
+SIGMOID_GATES = {"silu": (1.0, 0.0), "quick_gelu": (1.702, 0.0), "gelu_pytorch_tanh": (1.5957691, 0.071354816)}
+"""The activations that are x * sigmoid(a * x + b * x^3), with their a and b."""
+
+_MAX_HEAD_SIZE = 512  # As in kernels/attention.c.
 
 
 def has_graph(config: dict[str, Any]) -> bool:
@@ -65,4 +70,5 @@ def has_graph(config: dict[str, Any]) -> bool:
         and not dynamic_rope(config)
         # The fused attention rotates sixteen channels at a time.
         and head_size % 16 == 0
+        and head_size <= _MAX_HEAD_SIZE
     )

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm.kv_cache import capacity_for
+from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.llm.models.config import choose_context_length
 from despina_backends.llm.models.families import has_graph
+from despina_backends.llm.models.shapes import capacity_for
+from despina_backends.llm.tokenizer import load_tokenizer
 from despina_backends.runtime.cpu import CpuGraph, find_cpu_graph
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
@@ -25,7 +26,7 @@ def decoder_spec(checkpoint: Checkpoint, context_length: int | None = None) -> G
     capacity = capacity_for(context)
     return GraphSpec(
         name="decoder",
-        format=8,
+        format=9,
         source=checkpoint.folder,
         config=config,
         weights=checkpoint.weight_files(),
@@ -58,6 +59,22 @@ def find_graph(checkpoint: Checkpoint, precision: str | None) -> CpuGraph | None
         kind = config.get("model_type")
         raise SetupError(f"This '{kind}' model runs on torch, which offers only fp32; leave out --precision.")
     return None
+
+
+def find_draft(target: Checkpoint, source: str, placement: Placement) -> Checkpoint | None:
+    """The checkpoint that `--draft-model` names, if it can propose tokens for this one."""
+    if not source:
+        return None
+    if takes_device_path(placement):
+        raise SetupError("A draft model runs only on the CPU's own runners; leave out --draft-model.")
+    draft = find_checkpoint(source)
+    if draft.is_encoder_decoder() or target.is_encoder_decoder():
+        raise SetupError("--draft-model needs two causal language models, and one of these is an encoder-decoder.")
+    # Special tokens may differ, as between a model and the base that it was tuned from.
+    own, wanted = (load_tokenizer(each).get_vocab(with_added_tokens=False) for each in (draft, target))
+    if sum(wanted.get(token) == token_id for token, token_id in own.items()) < 0.99 * max(len(own), len(wanted)):
+        raise SetupError(f"The draft model '{source}' has another vocabulary; choose a small one of the same family.")
+    return draft
 
 
 def takes_device_path(placement: Placement) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from despina_backends.llm.kv_cache import KVShapes
+from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.runtime.spec import read_shape
 
 ADAPTED_GRAPH_FILE = "adapted.onnx"
@@ -30,6 +30,8 @@ class DecoderShape(msgspec.Struct, frozen=True, omit_defaults=True):
     embedding_scale: float
     matmuls: list[list[Projection]]
     """The projections that each adaptable matmul joins."""
+    windows: list[int]
+    """Each layer's. 0 is none."""
     has_mrope: bool = False
     num_deepstack_layers: int = 0
     """How many of the first layers are each followed by one more embedding of an image's tokens."""

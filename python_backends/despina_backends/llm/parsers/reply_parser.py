@@ -44,13 +44,15 @@ class ReplyParser:
                 self.first_text = text
 
     def flush(self, out: Delta) -> None:
-        """Release what was held in case it began a marker."""
+        """Release what was held in case it began a marker, and the whitespace that is all of a cut-off reasoning."""
         if isinstance(self.state, Markers) and self.state.otherwise and not self.num_calls:
             self.add(self._fall_back(self.state.otherwise, out), out)
         if isinstance(self.state, Text) and self.state.channel in ("answer", "reasoning"):
             self._write(self.state, self._markers.flush(), out)
-            if self.state.channel == "answer":
+            if self.state.channel == "answer" and not self._trims_start:
                 out.text += "".join(self._spaces)
+            elif self.is_reasoning and self._trims_start:
+                out.reasoning += "".join(self._spaces)
 
     def _enter(self, state: State, *, trims_start: bool) -> None:
         self.state = state
@@ -110,10 +112,9 @@ class ReplyParser:
 
     def _trimmed(self, text: str, state: Text) -> str:
         """Whitespace next to a marker is the format's, and not the reply's."""
-        if self._trims_start:
-            text = text.lstrip()
-            self._trims_start = not text
-        body = text.rstrip() if state.edges else text
+        if self._trims_start and text.strip():
+            text, self._spaces, self._trims_start = text.lstrip(), [], False
+        body = text.rstrip() if state.edges or self._trims_start else text
         if not body:
             self._spaces.append(text)
             return ""

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from despina_backends.llm.kv_cache import KVCache
+from despina_backends.llm.block_pool import PageStore, blocks_for
 from despina_backends.llm.runners.chunk import Chunk
 
 Floats = NDArray[np.float32]
@@ -46,17 +46,23 @@ class Runner(Protocol):
     """Of the embeddings that a chunk may bring in place of tokens. 0 if it takes none."""
     samples_on_device: bool
     """Whether it uses a chunk's `sampling`."""
-    rows_per_pass: float
-    """The rows whose arithmetic takes as long as reading the weights. A pass costs about the hypotenuse of the two."""
+    num_slots: int
+    """How many sequences may run at once."""
+    context_length: int
+    stores: list[PageStore]
+    """The memory of its KV cache."""
 
     @property
     def name(self) -> str: ...
 
-    @property
-    def kv_cache(self) -> KVCache: ...
-
     def run(self, chunks: Sequence[Chunk]) -> Sequence[LogitsRows]:
-        """Append each chunk to its slot, and return its [num_logits, vocab_size], which the caller then owns."""
+        """Append each chunk to its sequence, and return its [num_logits, vocab_size], which the caller then owns."""
+
+
+def run_alone(runner: Runner, start: int, token_ids: list[int], num_logits: int) -> LogitsRows:
+    """Run a chunk with no engine. Its sequence takes the first slot, and the first pages."""
+    pages = [list(range(blocks_for(start + len(token_ids))))] * len(runner.stores)
+    return runner.run([Chunk(0, start, token_ids, num_logits, pages=pages)])[0]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The unit of work that the scheduler hands to a runner."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 LoraRequest = tuple[str, float]
@@ -21,9 +22,10 @@ class SamplingMetadata:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """Tokens that continue one slot of the KV cache: a prefill chunk, or the last sampled token and a draft."""
+    """Tokens that continue one sequence: a prefill chunk, or the last sampled token and a draft."""
 
     slot: int
+    """Its sequence's number among those that run."""
     start: int
     token_ids: list[int]
     num_logits: int
@@ -32,6 +34,8 @@ class Chunk:
     sampling: SamplingMetadata | None = None
     rope_length: int = 0
     """For dynamic RoPE scaling: its tokens take the frequencies of a sequence at least this long."""
+    pages: Sequence[list[int]] = ()
+    """For each of the runner's stores, the page of each of its sequence's blocks."""
 
     @property
     def stop(self) -> int:

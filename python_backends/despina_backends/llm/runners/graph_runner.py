@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
 from despina_backends.llm.lora import LoraAdapter
-from despina_backends.llm.models.tables import ADAPTED_GRAPH_FILE, DecoderTables, Projection
+from despina_backends.llm.models.shapes import kv_number_bytes
+from despina_backends.llm.models.tables import ADAPTED_GRAPH_FILE, DecoderShape, DecoderTables, Projection
 from despina_backends.llm.runners.base import Floats, Logits, MultimodalChunk, positions_of
 from despina_backends.llm.runners.chunk import Chunk
-from despina_backends.llm.runners.kv_cache import HostKVCache
+from despina_backends.llm.runners.pages import HostPageStore
+from despina_backends.llm.runners.slots import HostSlotStore
 from despina_backends.runtime.cpu import CpuGraph, open_session, read_weights
 
 Inputs = dict[str, NDArray[Any]]
@@ -21,21 +24,35 @@ _MAX_PADDING = 256
 """Attention spends about as long on this many padding tokens as one more pass spends on reading the weights."""
 
 
+class Layout(Protocol):
+    """Where a form of attention keeps the KV cache, and how it is told of a pass's chunks."""
+
+    stores: list[PageStore]
+    num_slots: int
+    context_length: int
+
+    def passes(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]: ...
+
+    def span(self, chunks: list[Chunk]) -> range:
+        """The slots that must be bound for a pass."""
+
+    def bind(self, binding: Any, span: range) -> None: ...
+
+    def inputs(self, chunks: list[Chunk]) -> Inputs: ...
+
+
 class GraphRunner:
     samples_on_device = False
 
     def __init__(
-        self, graph: CpuGraph, tables: DecoderTables, kv_cache: HostKVCache, threads: int, adapters: list[LoraAdapter]
+        self, graph: CpuGraph, tables: DecoderTables, layout: Layout, threads: int, adapters: list[LoraAdapter]
     ) -> None:
         self.name, self.precision = graph.runner, graph.precision
         self.vocab_size, self.embedding_width = tables.shape.vocab_size, tables.embedding_width
-        self.kv_cache = kv_cache
-        self._tables = tables
-        has_int8_kernel = graph.kernels and graph.precision == "int8"
-        self.rows_per_pass = 7.0 if has_int8_kernel else 2.0
+        self.stores, self.num_slots, self.context_length = layout.stores, layout.num_slots, layout.context_length
+        self._tables, self._layout = tables, layout
         # ONNX Runtime's own matmuls keep a rearranged copy of their weights, so they would hold these twice.
-        weights = read_weights(graph.path) if has_int8_kernel else None
-        self._layout = PackedLayout(kv_cache.num_slots) if graph.kernels else PaddedLayout()
+        weights = read_weights(graph.path) if graph.kernels and graph.precision != "fp32" else None
         self._adapter_inputs = {adapter.name: adapter_inputs(adapter, tables.shape.matmuls) for adapter in adapters}
         # Requests with no adapter run a graph that has no room for one, and pay nothing.
         self._sessions: dict[str | None, Any] = {None: open_session(graph.path, threads, graph.kernels, weights)}
@@ -80,11 +97,7 @@ class GraphRunner:
         binding = self._sessions[adapter].io_binding()
         for name, array in self._adapter_inputs[adapter].items() if adapter else ():
             binding.bind_input(name, *_address(array))
-        for index, tensor in enumerate(self.kv_cache.tensors):
-            address = _address(tensor[span.start : span.stop])
-            binding.bind_input(f"past.{index}", *address)
-            if self._layout.has_presents:
-                binding.bind_output(f"present.{index}", *address)
+        self._layout.bind(binding, span)
         return binding
 
     def _passes(self, chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
@@ -97,29 +110,54 @@ def _address(array: NDArray[Any]) -> tuple[str, int, type, tuple[int, ...], int]
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
 
 
-class PackedLayout:
-    """Index inputs for our attention kernel, which takes all chunks end to end in one pass."""
+class PagedLayout:
+    """For our attention kernel, which takes all chunks end to end in one pass. Layers of one window share a store."""
 
-    has_presents = False
-
-    def __init__(self, num_slots: int) -> None:
-        self._all_slots = range(num_slots)
+    def __init__(
+        self, shape: DecoderShape, precision: str, num_slots: int, context_length: int, max_bytes: int
+    ) -> None:
+        self.num_slots, self.context_length = num_slots, context_length
+        layer_bytes = BLOCK_TOKENS * 2 * shape.num_kv_heads * shape.head_size * kv_number_bytes(precision)
+        self._stores = {
+            window: HostPageStore(shape.windows.count(window) * layer_bytes, window, max_bytes)
+            for window in dict.fromkeys(shape.windows)
+        }
+        self.stores: list[PageStore] = list(self._stores.values())
 
     def passes(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         yield chunks
 
     def span(self, chunks: list[Chunk]) -> range:
-        return self._all_slots
+        return range(0)
+
+    def bind(self, binding: Any, span: range) -> None:
+        for window, store in self._stores.items():
+            binding.bind_input(f"pages.{window}", *_address(store.pages))
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
-        places = [(chunk.slot, position) for chunk in chunks for position in range(chunk.start, chunk.stop)]
-        return {"places": np.array(places, np.int32), "wanted": _wanted(chunks)}
+        places = [(row, position) for row, chunk in enumerate(chunks) for position in range(chunk.start, chunk.stop)]
+        inputs: Inputs = {"places": np.array(places, np.int32), "wanted": _wanted(chunks)}
+        for group, window in enumerate(self._stores):
+            tables = np.zeros((len(chunks), max(len(chunk.pages[group]) for chunk in chunks)), np.int32)
+            for table, chunk in zip(tables, chunks, strict=True):
+                table[: len(chunk.pages[group])] = chunk.pages[group]
+            inputs[f"tables.{window}"] = tables
+        return inputs
 
 
 class PaddedLayout:
-    """Index inputs for GroupQueryAttention, which takes a padded row for each of a run of slots."""
+    """For GroupQueryAttention, which takes a padded row for each of a run of slots."""
 
-    has_presents = True
+    def __init__(self, slots: HostSlotStore) -> None:
+        self.stores: list[PageStore] = [slots]
+        self.num_slots, self.context_length = slots.num_slots, slots.context_length
+        self._tensors = slots.tensors
+
+    def bind(self, binding: Any, span: range) -> None:
+        for index, tensor in enumerate(self._tensors):
+            address = _address(tensor[span.start : span.stop])
+            binding.bind_input(f"past.{index}", *address)
+            binding.bind_output(f"present.{index}", *address)
 
     def passes(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         """Group chunks of like length, since each slot of a pass's span is padded to its longest chunk."""

@@ -12,11 +12,12 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.pytorch_utils import Conv1D
 
 from despina_backends.core.checkpoint import Checkpoint, DynamicRope, plain_name
-from despina_backends.llm.kv_cache import KVShapes
+from despina_backends.llm.block_pool import PageStore
 from despina_backends.llm.lora import LoraAdapter
+from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.runners.base import Logits
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest
-from despina_backends.llm.runners.kv_cache import TensorKVCache
+from despina_backends.llm.runners.slots import SlotStore
 from despina_backends.runtime.pretrained import load_pretrained_model
 from despina_wire.errors import SetupError
 
@@ -92,14 +93,13 @@ class TorchRunner:
     name = "torch"
     embedding_width = 0
     samples_on_device = False
-    rows_per_pass = 0.5  # Chunks of different lengths take a pass each.
 
     def __init__(
         self,
         model: Any,
         precision: str,
         lora_hooks: LoraHooks,
-        kv_cache_for: Callable[[KVShapes], TensorKVCache],
+        slots_for: Callable[[KVShapes], SlotStore],
         rope: DynamicRope | None = None,
     ) -> None:
         self._model, self._lora_hooks = model, lora_hooks
@@ -107,8 +107,10 @@ class TorchRunner:
         with torch.no_grad():
             probe = model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=True)
         self.vocab_size: int = probe.logits.shape[-1]
-        self.kv_cache = kv_cache_for(_cache_shapes(probe, model.name_or_path))
-        self._tensors = [torch.as_tensor(tensor) for tensor in self.kv_cache.tensors]
+        slots = slots_for(_cache_shapes(probe, model.name_or_path))
+        self.stores: list[PageStore] = [slots]
+        self.num_slots, self.context_length = slots.num_slots, slots.context_length
+        self._tensors = [torch.as_tensor(tensor) for tensor in slots.tensors]
         self._rope = RopeHooks(model, rope) if rope else None
 
     def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
@@ -174,12 +176,12 @@ def _pass_key(chunk: Chunk) -> tuple[LoraRequest | tuple[()], int]:
 
 
 def load_torch_runner(
-    checkpoint: Checkpoint, kv_cache_for: Callable[[KVShapes], TensorKVCache], threads: int, adapters: list[LoraAdapter]
+    checkpoint: Checkpoint, slots_for: Callable[[KVShapes], SlotStore], threads: int, adapters: list[LoraAdapter]
 ) -> TorchRunner:
     """For the CPU."""
     torch.set_num_threads(threads)
     model = load_model(checkpoint, torch.float32, "cpu")
-    return TorchRunner(model, "fp32", LoraHooks(model, adapters), kv_cache_for, checkpoint.dynamic_rope())
+    return TorchRunner(model, "fp32", LoraHooks(model, adapters), slots_for, checkpoint.dynamic_rope())
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype, device: str, attention: str | None = None) -> Any:

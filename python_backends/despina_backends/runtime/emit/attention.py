@@ -1,12 +1,15 @@
 """Rotary embeddings, and the three forms that a decoder's attention takes in a graph.
 
-All three update the KV cache `past.N` in place, with keys at even N and values at odd:
+All three update the KV cache in place. Our own operator takes the packed tokens as they are, and the layers that have
+window W share their pages:
+
+    places        [tokens, 2]          each token's row in the tables, and its position
+    tables.W      [sequences, blocks]  the page of each block
+    pages.W       [pages, bytes]
+
+The others keep each sequence in a slot, with keys at even N and values at odd:
 
     past.N        [slots, kv_heads, capacity, head_size]
-
-Our own operator takes the packed tokens as they are:
-
-    places        [tokens, 2]     each token's slot and position
 
 ONNX Runtime's sees one padded row for each slot, and needs `present.N` bound to the same memory as `past.N`:
 
@@ -77,8 +80,7 @@ class AttentionLayer:
     softcap: float
     """0 means no window, and no cap."""
     rotary_tables: list[str]
-    is_rotated: bool
-    """The queries and keys have been rotated already, and the tables leave them alone."""
+    """Cosines and sines, or nothing if attention is not to rotate its queries and keys."""
 
     @property
     def cache_ids(self) -> tuple[int, int]:
@@ -97,16 +99,31 @@ class AttentionForm(Protocol):
         """From each token's queries, keys and values, side by side."""
 
 
-class PackedAttention:
-    def __init__(self, graph: GraphWriter) -> None:
-        self._graph = graph
+class PagedAttention:
+    def __init__(self, graph: GraphWriter, block_tokens: int, number_bytes: int) -> None:
+        self._graph, self._block_tokens, self._number_bytes = graph, block_tokens, number_bytes
         graph.input("places", np.int32, ["tokens", 2])
+        self._page_bytes: dict[int, int] = {}
+        """By window, what the layers so far take."""
 
     def emit(self, packed: str, layer: AttentionLayer) -> str:
-        graph = self._graph
-        settings = graph.constant(np.array([layer.scale, layer.window, layer.softcap], np.float32))
+        graph, window = self._graph, layer.window
+        if window not in self._page_bytes:
+            graph.input(f"tables.{window}", np.int32, ["sequences", f"blocks_{window}"])
+            graph.input(f"pages.{window}", np.uint8, [f"pages_{window}", f"bytes_{window}"])
+        offset = self._page_bytes.get(window, 0)
+        size = self._block_tokens * 2 * layer.num_kv_heads * layer.head_size * self._number_bytes
+        self._page_bytes[window] = offset + size
         return graph.op(
-            "Attention", packed, "places", *layer.pasts(graph), *layer.rotary_tables, settings, domain=DOMAIN
+            "Attention",
+            packed,
+            "places",
+            f"tables.{window}",
+            f"pages.{window}",
+            graph.constant(np.array([layer.num_kv_heads, layer.head_size, self._number_bytes, offset], np.int32)),
+            *layer.rotary_tables or [graph.constant(np.zeros((1, 0), np.float32))] * 2,
+            graph.constant(np.array([layer.scale, window, layer.softcap], np.float32)),
+            domain=DOMAIN,
         )
 
 
@@ -130,7 +147,7 @@ class PaddedAttention:
             *layer.pasts(graph),
             "last_indices",
             "total_length",
-            *layer.rotary_tables,
+            *layer.rotary_tables or [""] * 2,
             "position_ids",
             *[""] * 6,
             "new_lengths",
@@ -138,7 +155,7 @@ class PaddedAttention:
             num_heads=layer.num_heads,
             kv_num_heads=layer.num_kv_heads,
             scale=layer.scale,
-            do_rotary=1,
+            do_rotary=int(bool(layer.rotary_tables)),
             local_window_size=layer.window or -1,
             softcap=layer.softcap,
         )
@@ -159,7 +176,7 @@ class StandardAttention:
     def emit(self, packed: str, layer: AttentionLayer) -> str:
         graph, counts = self._graph, (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)
         parts = graph.op_with_outputs(3, "Split", packed, graph.ints(*(n * layer.head_size for n in counts)), axis=1)
-        if not layer.is_rotated:
+        if layer.rotary_tables:
             parts[:2] = map(self._rotary(layer).rotate, parts[:2])
         queries, *new = (self._by_head(part, count, layer) for part, count in zip(parts, counts, strict=True))
         keys, values = (self._append(index, part, layer) for index, part in zip(layer.cache_ids, new, strict=True))

@@ -19,8 +19,8 @@ class Weights:
     """Reads tensors one at a time, by the names that `plain` makes of their stored ones."""
 
     def __init__(self, checkpoint: Checkpoint, plain: Callable[[str], str] = plain_name) -> None:
-        files = [safe_open(path, "pt") for path in checkpoint.weight_files()]
-        self._places = {plain(name): (file, name) for file in files for name in file.keys()}  # noqa: SIM118
+        names = {path: safe_open(path, "pt").keys() for path in checkpoint.weight_files()}
+        self._places = {plain(name): (path, name) for path, own in names.items() for name in own}
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -28,8 +28,9 @@ class Weights:
     def stored(self, name: str) -> torch.Tensor:
         if name not in self._places:
             raise ValueError(f"its weights have no tensor {name}")
-        file, stored_as = self._places[name]
-        tensor: torch.Tensor = file.get_tensor(stored_as)
+        path, stored_as = self._places[name]
+        # A mapping of its own, which ends with the tensor. One for the file would keep all that was read resident.
+        tensor: torch.Tensor = safe_open(path, "pt").get_tensor(stored_as)
         return tensor
 
     def weight(self, name: str) -> Floats:

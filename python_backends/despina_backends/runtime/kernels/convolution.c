@@ -188,8 +188,8 @@ int convolution(Call *call) {
     job.stride = job.block * CHUNK + LINE;
     int64_t block_bytes = job.inputs / CHUNK * POINTS * job.stride * sizeof(float);
     int64_t blocks_in_round = MAX(1, ROUND_BYTES / block_bytes);
-    job.y = shaped_output(call, (int64_t[]){x.shape[0], job.height, job.width, job.outputs}, 4);
-    job.pixels = scratch(blocks_in_round * block_bytes);
+    job.y = shaped_output(call, 0, (int64_t[]){x.shape[0], job.height, job.width, job.outputs}, 4);
+    job.pixels = scratch(OF_CALL, blocks_in_round * block_bytes);
     if (!job.y || !job.pixels) return 0;
     for (; job.first_tile < job.num_tiles; job.first_tile += blocks_in_round * job.block) {
         int64_t count = MIN(blocks_in_round * job.block, job.num_tiles - job.first_tile);

@@ -76,8 +76,8 @@ int group_norm(Call *call) {
     Job job = {.x = x.data, .pixels = x.shape[1] * x.shape[2], .channels = x.shape[3], .has_silu = settings[2]};
     int64_t rows = x.shape[0], group = job.channels / (int64_t)settings[0];
     job.runs = (job.pixels + RUN - 1) / RUN;
-    job.y = shaped_output(call, x.shape, 4);
-    job.lines = scratch(rows * (3 + 2 * job.runs) * job.channels * sizeof(float));
+    job.y = shaped_output(call, 0, x.shape, 4);
+    job.lines = scratch(OF_CALL, rows * (3 + 2 * job.runs) * job.channels * sizeof(float));
     if (!job.y || !job.lines) return 0;
     job.moments = job.lines + rows * 3 * job.channels;
     in_parallel(call, measure, &job, rows * job.runs);

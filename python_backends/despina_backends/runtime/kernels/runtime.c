@@ -4,6 +4,7 @@
  * entries that we call by their places. */
 #include "runtime.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { API_VERSION = 17 };
@@ -39,9 +40,9 @@ Tensor input(const Call *call, size_t index) {
     return tensor;
 }
 
-float *shaped_output(Call *call, const int64_t *shape, size_t rank) {
+float *shaped_output(Call *call, size_t index, const int64_t *shape, size_t rank) {
     void *value, *data = NULL;
-    void *status = API(GET_OUTPUT, Call *, size_t, const int64_t *, size_t, void **)(call, 0, shape, rank, &value);
+    void *status = API(GET_OUTPUT, Call *, size_t, const int64_t *, size_t, void **)(call, index, shape, rank, &value);
     if (status)
         API(RELEASE_STATUS, void *)(status);
     else
@@ -49,20 +50,54 @@ float *shaped_output(Call *call, const int64_t *shape, size_t rank) {
     return data;
 }
 
-void in_parallel(const Call *call, void (*task)(void *, size_t), void *shared, size_t count) {
-    API(PARALLEL_FOR, const Call *, void (*)(void *, size_t), size_t, size_t, void *)(call, task, count, 0, shared);
+static atomic_int thread_limit = 1;
+
+/* It may be called while a graph runs, and holds from the next operator on. */
+__attribute__((visibility("default"))) void limit_threads(int count) { thread_limit = count; }
+int num_threads(void) { return thread_limit; }
+
+typedef struct {
+    _Alignas(128) atomic_size_t next;
+    size_t stop;
+} Run;
+
+typedef struct {
+    void (*task)(void *, size_t);
+    void *shared;
+    Run *runs;
+    size_t num_runs;
+} Loop;
+
+/* A thread that has done its own run helps with the others, so one that the system has put aside holds up little. */
+static void take_runs(void *shared, size_t own) {
+    const Loop *loop = shared;
+    for (size_t turn = 0; turn < loop->num_runs; turn++) {
+        Run *run = loop->runs + (own + turn) % loop->num_runs;
+        for (size_t index; (index = run->next++) < run->stop;) loop->task(loop->shared, index);
+    }
 }
 
-void *scratch(size_t bytes) {
-    static _Thread_local void *memory;
-    static _Thread_local size_t size;
-    if (bytes > size) {
-        free(memory);
-        size = 2 * (bytes + 63) / 64 * 64;
-        memory = aligned_alloc(64, size);
-        size = memory ? size : 0;
+void in_parallel(const Call *call, void (*task)(void *, size_t), void *shared, size_t count) {
+    size_t num_runs = num_threads();
+    if (num_runs > count) num_runs = count;
+    if (!num_runs) return;
+    Run runs[num_runs];
+    for (size_t run = 0; run < num_runs; run++) runs[run] = (Run){run * count / num_runs, (run + 1) * count / num_runs};
+    Loop loop = {task, shared, runs, num_runs};
+    API(PARALLEL_FOR, const Call *, void (*)(void *, size_t), size_t, size_t, void *)(call, take_runs, num_runs, 0,
+                                                                                      &loop);
+}
+
+void *scratch(Use use, size_t bytes) {
+    static _Thread_local void *memory[2];
+    static _Thread_local size_t size[2];
+    if (bytes > size[use]) {
+        free(memory[use]);
+        size[use] = 2 * (bytes + 63) / 64 * 64;
+        memory[use] = aligned_alloc(64, size[use]);
+        size[use] = memory[use] ? size[use] : 0;
     }
-    return memory;
+    return memory[use];
 }
 
 /* The runtime's description of an operator, as of API_VERSION, and then ours. */
@@ -88,7 +123,7 @@ struct Operator {
 
     const char *name;
     int (*run)(Call *);
-    size_t num_inputs;
+    size_t num_inputs, num_more_outputs;
     int input_types[8];
 };
 
@@ -97,7 +132,7 @@ static const char *get_provider(const Operator *self) { return "CPUExecutionProv
 static int get_input_type(const Operator *self, size_t index) { return self->input_types[index]; }
 static size_t count_inputs(const Operator *self) { return self->num_inputs; }
 static int get_output_type(const Operator *self, size_t index) { return FLOAT; }
-static size_t count_outputs(const Operator *self) { return 1; }
+static size_t count_outputs(const Operator *self) { return 1 + self->num_more_outputs; }
 static int by_default(const Operator *self, size_t index) { return 0; }
 static void destroy(void *kernel) {}
 
@@ -119,9 +154,15 @@ static void *compute(void *kernel, Call *call) {
     .is_output_optional = by_default, .get_input_memory = by_default, .create = create, .compute = compute
 
 static const Operator operators[] = {
-    {COMMON, .name = "MatMulInt8", .run = matmul, .num_inputs = 4, .input_types = {FLOAT, UINT8, UINT16, INT32}},
-    {COMMON, .name = "Attention", .run = attention, .num_inputs = 7,
-     .input_types = {FLOAT, INT32, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT}},
+    {COMMON, .name = "MatMulInt8", .run = matmul_int8, .num_inputs = 5,
+     .input_types = {FLOAT, UINT8, UINT16, INT32, FLOAT}},
+    {COMMON, .name = "MatMulInt4", .run = matmul_int4, .num_inputs = 5,
+     .input_types = {FLOAT, UINT8, UINT16, INT32, FLOAT}},
+    {COMMON, .name = "Attention", .run = attention, .num_inputs = 8,
+     .input_types = {FLOAT, INT32, INT32, UINT8, INT32, FLOAT, FLOAT, FLOAT}},
+    {COMMON, .name = "GatedActivation", .run = gated_activation, .num_inputs = 2, .input_types = {FLOAT, FLOAT}},
+    {COMMON, .name = "AddAndNorm", .run = add_and_norm, .num_inputs = 4, .num_more_outputs = 1,
+     .input_types = {FLOAT, FLOAT, FLOAT, FLOAT}},
     {COMMON, .name = "Convolution", .run = convolution, .num_inputs = 3, .input_types = {FLOAT, FLOAT, FLOAT}},
     {COMMON, .name = "GroupNorm", .run = group_norm, .num_inputs = 4, .input_types = {FLOAT, FLOAT, FLOAT, FLOAT}},
 };

@@ -12,18 +12,26 @@ typedef struct {
 } Tensor;
 
 Tensor input(const Call *call, size_t index);
-/* The one output. NULL if there is no memory for it. */
-float *shaped_output(Call *call, const int64_t *shape, size_t rank);
-static inline float *output(Call *call, int64_t rows, int64_t columns) {
-    return shaped_output(call, (int64_t[]){rows, columns}, 2);
+/* NULL if there is no memory for it. */
+float *shaped_output(Call *call, size_t index, const int64_t *shape, size_t rank);
+static inline float *output(Call *call, size_t index, int64_t rows, int64_t columns) {
+    return shaped_output(call, index, (int64_t[]){rows, columns}, 2);
 }
-/* Calls task(shared, 0) to task(shared, count - 1) on the session's threads. */
+
+/* Calls task(shared, 0) to task(shared, count - 1) on the session's threads. Each takes a run of them, in order. */
 void in_parallel(const Call *call, void (*task)(void *shared, size_t index), void *shared, size_t count);
-/* At least this many bytes, aligned to a cache line, that are this thread's until its next call. Or NULL. */
-void *scratch(size_t bytes);
+/* How many it would use now. */
+int num_threads(void);
+
+/* At least this many bytes, aligned to a cache line, that are this thread's until it asks for the same use. Or NULL. */
+typedef enum { OF_CALL, OF_TASK } Use;
+void *scratch(Use use, size_t bytes);
 
 /* Each returns 0 if memory ran out. */
-int matmul(Call *call);
+int matmul_int8(Call *call);
+int matmul_int4(Call *call);
 int attention(Call *call);
+int gated_activation(Call *call);
+int add_and_norm(Call *call);
 int convolution(Call *call);
 int group_norm(Call *call);

@@ -1,4 +1,4 @@
-/* The few operations that differ between AVX-512 with VNNI and AVX2. Both give the same bits. */
+/* The few operations that differ between AVX-512 with VNNI, AVX-VNNI and AVX2. All give the same bits. */
 #pragma once
 
 #include <immintrin.h>
@@ -25,13 +25,50 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE Ints rounded(Floats x) { return (Ints)_mm512_cvtps_epi32(x); }
 INLINE Floats load_bfloats(const uint16_t *at) {
     return (Floats)((Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)at)) << 16);
 }
+INLINE Floats load_halves(const uint16_t *at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)at)); }
+INLINE void narrow(uint16_t *at, Floats x) { _mm256_storeu_si256((__m256i *)at, _mm512_cvtps_ph(x, 0)); }
+INLINE Floats load_signed(const int8_t *at) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)at)));
+}
+INLINE Floats load_unsigned(const uint8_t *at) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((void *)at)));
+}
 
 /* A quad is four adjacent inputs, a byte each. */
 INLINE void store_quads(int32_t *at, Ints x) { _mm_storeu_si128((__m128i *)at, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+#else
+
+INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
+INLINE Floats load_bfloats(const uint16_t *at) {
+    return (Floats)((Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)at)) << 16);
+}
+INLINE Floats load_halves(const uint16_t *at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at)); }
+INLINE void narrow(uint16_t *at, Floats x) { _mm_storeu_si128((__m128i *)at, _mm256_cvtps_ph(x, 0)); }
+INLINE Floats load_signed(const int8_t *at) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)at)));
+}
+INLINE Floats load_unsigned(const uint8_t *at) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)at)));
+}
+
+INLINE void store_quads(int32_t *at, Ints x) {
+    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+    _mm_storel_epi64((__m128i *)at, _mm_packs_epi16(words, words));
+}
+
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
 /* Each lane gains the products of its four weights with the quad. SPAN quads may be added before a sum is widened. */
 enum { SPAN = 16 };
@@ -39,24 +76,15 @@ INLINE Ints widened(Ints sum) { return sum; }
 INLINE int32_t joined(int32_t low, int32_t high) { return low + high; }
 INLINE Ints add_quads(Ints sum, Ints weights, int32_t quad) {
     /* From the intrinsic, GCC 12 makes a copy of the accumulator around every instruction. */
+#if LANES == 16
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(_mm512_set1_epi32(quad)));
+#else
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(_mm256_set1_epi32(quad)));
+#endif
     return sum;
 }
 
 #else
-
-INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
-INLINE Ints rounded(Floats x) { return (Ints)_mm256_cvtps_epi32(x); }
-INLINE Floats load_bfloats(const uint16_t *at) {
-    return (Floats)((Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)at)) << 16);
-}
-
-INLINE void store_quads(int32_t *at, Ints x) {
-    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-    _mm_storel_epi64((__m128i *)at, _mm_packs_epi16(words, words));
-}
 
 /* Here a lane is two sums of 16 bits, one for each pair of a quad. They may wrap on the way. */
 enum { SPAN = 8 };
@@ -69,6 +97,29 @@ INLINE Ints add_quads(Ints sum, Ints weights, int32_t quad) {
 }
 
 #endif
+
+INLINE Ints lane_numbers(void) {
+    Ints numbers;
+    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+/* In every lane. */
+INLINE Floats largest_lane(Floats x) {
+    UNROLL for (int step = 1; step < LANES; step *= 2) x = larger(x, __builtin_shuffle(x, lane_numbers() ^ step));
+    return x;
+}
+
+/* Added in one order at every width. */
+INLINE float sum_of_sixteen(const Floats parts[16 / LANES]) {
+    Floats sum = parts[0];
+    UNROLL for (int part = 1; part < 16 / LANES; part++) sum += parts[part];
+    UNROLL for (int step = LANES / 2; step; step /= 2) sum += __builtin_shuffle(sum, lane_numbers() ^ step);
+    return sum[0];
+}
+
+/* As float16. What is beyond its range becomes its largest number, and not an infinity. */
+INLINE void store_halves(uint16_t *at, Floats x) { narrow(at, larger(splat(-65504), smaller(splat(65504), x))); }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 

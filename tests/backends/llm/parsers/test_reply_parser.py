@@ -61,6 +61,8 @@ def test_any_text_parses_alike_however_it_is_split(parts, data):
         ("open", "\nSo.\n</think>\n\nYes. \n", ("So.", "Yes. \n")),
         ("open", "Cut off </th", ("Cut off </th", "")),
         ("unopened", " A <think> tag.", ("", " A <think> tag.")),
+        ("unopened", "<think>\n", ("\n", "")),
+        ("unopened", "<think>\n\n</think>\n\n", ("", "")),
         ("unopened", "<thi", ("", "<thi")),
         ("closed", "a <tool", ("", "a <tool")),
     ],

@@ -8,13 +8,12 @@ import jsonschema
 import pytest
 
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import EngineOptions, PromptOptions
+from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.models.config import TextModel
 from despina_wire.requests import ChatRequest, Message, Tool, ToolCall
 from support.engines import Run
-from support.scripted import ScriptedRunner
+from support.scripted import ScriptedRunner, scripted_engine
 from support.templates import ARGUMENTS, CLOCK, REPLIES, TEMPLATES, WEATHER, with_special_markers
 
 TOOLS = [Tool(**WEATHER), Tool(**CLOCK)]
@@ -26,7 +25,7 @@ class Rig:
         self.model = TextModel.read(Checkpoint(folder))
         self.processor = InputProcessor(PromptOptions(checkpoint=str(folder), trust_request_chat_template=True))
         self.runner = ScriptedRunner(None, context_length=4096)
-        self.engine = LLMEngine(self.runner, self.model, EngineOptions(checkpoint=""))
+        self.engine = scripted_engine(self.runner, self.model)
 
     def task(self, tool_parser, **fields):
         defaults = {

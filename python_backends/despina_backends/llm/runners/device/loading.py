@@ -10,16 +10,18 @@ from torch import Tensor
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.machine import free_memory
-from despina_backends.llm.kind import PREFIX_CACHE_MB, EngineOptions
-from despina_backends.llm.kv_cache import MAX_PREFILL_WIDTH, KVShapes, capacity_for
+from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.kv_cache import KVBudget
 from despina_backends.llm.lora import read_adapters
+from despina_backends.llm.memory import LEAST_PREFIX_BYTES
 from despina_backends.llm.models.graph import decoder_spec, device_context, tries_export
+from despina_backends.llm.models.shapes import MAX_PREFILL_WIDTH, KVShapes, capacity_for
 from despina_backends.llm.models.tables import DecoderTables
 from despina_backends.llm.runners.base import Runner
 from despina_backends.llm.runners.device.cuda_graphs import CudaRecorder
-from despina_backends.llm.runners.device.runner import DeviceKVCache, DeviceRunner, PaddedBatch
+from despina_backends.llm.runners.device.runner import DeviceRunner, DeviceSlotStore, PaddedBatch
 from despina_backends.llm.runners.device.static import PRECISIONS, NotStaticError, StaticNetwork
-from despina_backends.llm.runners.kv_cache import bytes_per_token
+from despina_backends.llm.runners.slots import bytes_per_token
 from despina_backends.llm.runners.torch_runner import LoraHooks, TorchRunner, load_model
 from despina_backends.runtime.accelerated import AcceleratedGraph, release_memory
 from despina_backends.runtime.graph import open_export
@@ -42,7 +44,7 @@ class ExportedNetwork:
         self.vocab_size, self.embedding_width = self._tables.shape.vocab_size, self._tables.embedding_width
         self.shapes = self._tables.shape.kv_shapes
 
-    def forward(self, batch: PaddedBatch, kv_cache: DeviceKVCache) -> Tensor:
+    def forward(self, batch: PaddedBatch, kv_cache: DeviceSlotStore) -> Tensor:
         embeddings = self._tables.embed(batch.token_ids.ravel().tolist())
         for first, rows in batch.embeddings:
             embeddings[first : first + len(rows)] = rows
@@ -69,7 +71,9 @@ def plan_budget(options: EngineOptions, free_bytes: int, slot_bytes: int) -> Bud
     """A few slots are taken even from what is reserved for others: they may never load, and this model has."""
     usable = free_bytes - WORK_BYTES
     share = (usable - (options.gpu_reserve_mb << 20)) // options.gpu_sharers
-    prefix_mb = max(PREFIX_CACHE_MB, share // 4 >> 20) if options.prefix_cache_mb is None else options.prefix_cache_mb
+    prefix_mb = (
+        max(LEAST_PREFIX_BYTES, share // 4) >> 20 if options.prefix_cache_mb is None else options.prefix_cache_mb
+    )
     if slot_bytes > min(usable, options.kv_cache_mb << 20 if options.kv_cache_mb else usable):
         limit = f"{max(0, usable) >> 20} MiB is free" if slot_bytes > usable else "--kv-cache-mb is less"
         raise SetupError(f"One sequence takes {slot_bytes >> 20} MiB of the GPU, and {limit}; lower --context-length.")
@@ -85,7 +89,9 @@ class DeviceLoader:
         self._placement = placement
         self._context_length = device_context(checkpoint, options.context_length)
         self.options = replace(options, step_tokens=options.step_tokens or MAX_PREFILL_WIDTH)
-        """With a device's defaults, once it has loaded."""
+        """With a device's defaults."""
+        self.budget = KVBudget(0)
+        """Once it has loaded."""
 
     def load(self) -> Runner:
         checkpoint, placement = self._checkpoint, self._placement
@@ -109,20 +115,20 @@ class DeviceLoader:
             network = StaticNetwork(model, CudaRecorder(model.device) if placement.gpu else None, lora_hooks.use)
         except NotStaticError as error:
             placement.pass_over(f"it takes transformers' own cache, and no CUDA graphs, since {error}")
-            kv_cache_for = partial(self._kv_cache, dtype=model.dtype)
-            return TorchRunner(model, placement.torch_precision, lora_hooks, kv_cache_for, rope)
+            slots_for = partial(self._kv_cache, dtype=model.dtype)
+            return TorchRunner(model, placement.torch_precision, lora_hooks, slots_for, rope)
         if network.why_no_graphs:
             placement.pass_over(f"it has no CUDA graphs, since {network.why_no_graphs}")
         return DeviceRunner(network, self._kv_cache(network.shapes, network.dtype))
 
-    def _kv_cache(self, shapes: KVShapes, dtype: torch.dtype) -> DeviceKVCache:
+    def _kv_cache(self, shapes: KVShapes, dtype: torch.dtype) -> DeviceSlotStore:
         device = self._placement.device
         release_memory()
         free_bytes = torch.cuda.mem_get_info(device)[0] if self._placement.gpu else free_memory() // 2 + WORK_BYTES
         slot_bytes = capacity_for(self._context_length) * bytes_per_token(shapes, dtype.itemsize)
         budget = plan_budget(self.options, free_bytes, slot_bytes)
-        self.options = replace(self.options, prefix_cache_mb=budget.prefix_cache_mb)
-        kv_cache = DeviceKVCache(shapes, budget.num_slots, self._context_length, dtype, device)
+        self.budget = KVBudget(budget.num_slots * slot_bytes, idle=budget.prefix_cache_mb << 20)
+        kv_cache = DeviceSlotStore(shapes, budget.num_slots, self._context_length, dtype, device)
         if self._placement.gpu:
             # torch keeps what is freed for this process, so a model that loads later does not count it as free.
             with suppress(torch.OutOfMemoryError):

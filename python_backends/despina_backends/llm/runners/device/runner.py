@@ -15,10 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from despina_backends.llm.kv_cache import MAX_DECODE_WIDTH, MAX_PREFILL_WIDTH, MAX_ROWS, KVShapes, capacity_for
+from despina_backends.llm.block_pool import PageStore
+from despina_backends.llm.models.shapes import MAX_DECODE_WIDTH, MAX_PREFILL_WIDTH, MAX_ROWS, KVShapes, capacity_for
 from despina_backends.llm.runners.base import DeviceLogits, Floats, Logits, MultimodalChunk, positions_of
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest, SamplingMetadata
-from despina_backends.llm.runners.kv_cache import TensorKVCache, bytes_per_token
+from despina_backends.llm.runners.slots import SlotStore
 
 _WIDTHS = (1, 4, MAX_DECODE_WIDTH)
 _LEAST_LENGTH = 256
@@ -26,20 +27,17 @@ _LEAST_LENGTH = 256
 Indices = NDArray[np.int64]
 
 
-class DeviceKVCache(TensorKVCache):
+class DeviceSlotStore(SlotStore):
     """Unlike on the host, every slot takes its memory at once.
 
     Attention multiplies what it masks by zero, so a slot must never hold a value that is not finite.
     """
 
     def __init__(self, shapes: KVShapes, num_slots: int, context_length: int, dtype: torch.dtype, device: str) -> None:
-        capacity = capacity_for(context_length)
-        self.budget_tokens = num_slots * capacity
-        self.bytes_per_token = bytes_per_token(shapes, dtype.itemsize)
         self.reach = 0
         """No step has seen further into any slot."""
         self._dtype, self._device = dtype, device
-        super().__init__(shapes, num_slots, context_length, capacity)
+        super().__init__(shapes, num_slots, context_length, capacity_for(context_length), dtype.itemsize)
 
     def _allocate(self, dimensions: tuple[int, ...]) -> Tensor:
         if self._device != "cpu":
@@ -48,17 +46,13 @@ class DeviceKVCache(TensorKVCache):
         zeros = np.zeros(math.prod(dimensions) * self._dtype.itemsize, np.uint8)
         return torch.from_numpy(zeros).view(self._dtype).view(dimensions)
 
-    def save(self, slot: int, start: int, stop: int) -> list[Tensor]:
+    def _clone(self, tensor: Tensor) -> Tensor:
         try:
-            return [region[:, slot, :, start:stop].clone() for region in self._regions]
+            return tensor.clone()
         except torch.OutOfMemoryError:
             raise MemoryError from None
 
-    def copy(self, source: int, target: int, num_tokens: int) -> None:
-        for region in self._regions:
-            region[:, target, :, :num_tokens] = region[:, source, :, :num_tokens]
-
-    def clear(self, slot: int) -> None:
+    def _clear(self, slot: int) -> None:
         for region in self._regions:
             region[:, slot, :, : self.reach + MAX_DECODE_WIDTH] = 0
 
@@ -140,19 +134,19 @@ class Network(Protocol):
     @property
     def name(self) -> str: ...
 
-    def forward(self, batch: PaddedBatch, kv_cache: DeviceKVCache) -> Tensor:
+    def forward(self, batch: PaddedBatch, kv_cache: DeviceSlotStore) -> Tensor:
         """Write the batch into the KV cache, and return [wanted, vocab_size], which the caller then owns."""
 
 
 class DeviceRunner:
     samples_on_device = True
-    rows_per_pass = 24.0
-    """Far fewer than a GPU's arithmetic allows, since a draft widens every row of its batch."""
 
-    def __init__(self, network: Network, kv_cache: DeviceKVCache) -> None:
+    def __init__(self, network: Network, kv_cache: DeviceSlotStore) -> None:
         self.precision = network.precision
         self.vocab_size, self.embedding_width = network.vocab_size, network.embedding_width
-        self.kv_cache = kv_cache
+        self.stores: list[PageStore] = [kv_cache]
+        self.num_slots, self.context_length = kv_cache.num_slots, kv_cache.context_length
+        self._kv_cache = kv_cache
         self._network = network
 
     @property
@@ -161,7 +155,7 @@ class DeviceRunner:
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk]) -> list[list[DeviceLogits]]:
-        kv_cache, parts, logit_slots = self.kv_cache, [], []
+        kv_cache, parts, logit_slots = self._kv_cache, [], []
         for batch in plan_batches(chunks, kv_cache.num_slots, kv_cache.context_length):
             kv_cache.reach = max(kv_cache.reach, batch.length)
             parts.append(self._network.forward(batch, kv_cache))

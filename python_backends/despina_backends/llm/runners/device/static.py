@@ -13,10 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from despina_backends.llm.kv_cache import MAX_DECODE_WIDTH
+from despina_backends.llm.models.shapes import MAX_DECODE_WIDTH
 from despina_backends.llm.runners.chunk import LoraRequest
 from despina_backends.llm.runners.device.cuda_graphs import CapturedGraphs, HostReads, Inputs, Recorder
-from despina_backends.llm.runners.device.runner import DeviceKVCache, PaddedBatch, rounded
+from despina_backends.llm.runners.device.runner import DeviceSlotStore, PaddedBatch, rounded
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _MAX_REPLAYED_LOGITS = 256
@@ -132,7 +132,7 @@ class StaticNetwork:
     def name(self) -> str:
         return "torch" if self.graphs is None else "torch+graphs"
 
-    def forward(self, batch: PaddedBatch, kv_cache: DeviceKVCache) -> Tensor:
+    def forward(self, batch: PaddedBatch, kv_cache: DeviceSlotStore) -> Tensor:
         def run(inputs: Inputs) -> Tensor:
             caches = (tensor[batch.slots.start : batch.slots.stop] for tensor in kv_cache.tensors)
             return self._run(inputs, lambda _: next(caches), batch.length)[0]

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from despina_backends.llm.runners.base import DeviceLogits
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.runners.device import loading
-from despina_backends.llm.runners.device.runner import DeviceKVCache, DeviceRunner, plan_batches, sample_tokens
+from despina_backends.llm.runners.device.runner import DeviceRunner, DeviceSlotStore, plan_batches, sample_tokens
 from despina_backends.llm.runners.device.static import StaticNetwork
 from despina_backends.llm.sampler import Sampler
 from despina_wire.events import Failed
@@ -180,7 +180,7 @@ def test_batch_sizes_and_lengths_fall_into_few_buckets(tiny):
             shapes.add((len(batch.slots), batch.length))
     assert shapes == {(2**rows, 2**length) for rows in range(6) for length in range(8, 13)}
     network = StaticNetwork(load_reference(tiny("qwen3")), TracedGraph)
-    runner = DeviceRunner(network, DeviceKVCache(network.shapes, 4, 64, torch.float32, "cpu"))
+    runner = DeviceRunner(network, DeviceSlotStore(network.shapes, 4, 64, torch.float32, "cpu"))
     for start, count in enumerate([3, 4, 3, 1]):
         runner.run([Chunk(slot, start, [1], 1) for slot in range(count)])
     assert len(network.graphs) == 2
@@ -190,14 +190,8 @@ def test_running_out_of_memory_for_a_graph_or_a_prefix_costs_no_request_and_no_l
     def lack(*_):
         raise torch.OutOfMemoryError
 
-    class Full:
-        __getitem__ = lack
-
-    def save_when_full(kv_cache, *arguments):
-        return save(SimpleNamespace(_regions=[Full()]), *arguments)
-
-    recorders, save = [TracedGraph, lack], DeviceKVCache.save
-    monkeypatch.setattr(DeviceKVCache, "save", save_when_full)
+    recorders, clone = [TracedGraph, lack], DeviceSlotStore._clone
+    monkeypatch.setattr(DeviceSlotStore, "_clone", lambda store, _: clone(store, SimpleNamespace(clone=lack)))
     monkeypatch.setattr(
         loading, "StaticNetwork", lambda model, _, use: StaticNetwork(model, lambda work: recorders[-1](work), use)
     )
