@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from despina_backends.core.checkpoint import Checkpoint, plain_name
+from despina_backends.runtime.emit.matrix import Matrix
 from despina_backends.runtime.emit.writer import Floats
 from despina_backends.runtime.spec import GRAPH_FILE, WEIGHTS_FILE
 
@@ -35,6 +36,11 @@ class Weights:
 
     def weight(self, name: str) -> Floats:
         return self.stored(name).float().numpy()
+
+    def matrix(self, name: str, expert: int | None = None) -> Matrix:
+        """A matmul's weight. `expert` picks one from a tensor that stacks them."""
+        stored = self.stored(name)
+        return (stored if expert is None else stored[expert]).float().numpy()
 
 
 def trace_graph(module: torch.nn.Module, example: dict[str, torch.Tensor], axes: dict[int, str], folder: Path) -> None:
