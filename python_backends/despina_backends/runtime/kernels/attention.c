@@ -324,7 +324,7 @@ static void cut_into_tiles(Work *work) {
     }
 }
 
-int attention(Call *call) {
+static int attention(Call *call) {
     Tensor packed = input(call, 0), tables = input(call, 2), pages = input(call, 3), cos = input(call, 5);
     const int32_t *layout = input(call, 4).data;
     const float *settings = input(call, 7).data;
@@ -367,3 +367,4 @@ int attention(Call *call) {
     in_parallel(call, merge_spans, &work, work.num_tiles * kv_heads);
     return 1;
 }
+OPERATOR("Attention", attention, 1, FLOAT, INT32, INT32, UINT8, INT32, FLOAT, FLOAT, FLOAT)

@@ -176,7 +176,7 @@ static void convolve_block(void *shared, size_t index) {
             write_tile(job, first + tile, panel * PANEL + lane, sums + tile * PANEL + lane);
 }
 
-int convolution(Call *call) {
+static int convolution(Call *call) {
     Tensor x = input(call, 0), bias = input(call, 2);
     Job job = {
         .x = x.data, .weights = input(call, 1).data, .bias = bias.data,
@@ -198,3 +198,4 @@ int convolution(Call *call) {
     }
     return 1;
 }
+OPERATOR("Convolution", convolution, 1, FLOAT, FLOAT, FLOAT)

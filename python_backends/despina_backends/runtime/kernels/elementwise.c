@@ -35,13 +35,14 @@ static void gate_rows(void *shared, size_t task) {
  *
  *   x         float [rows, 2 * width]   the gates, and then the ups; width is a multiple of 16
  *   settings  float [2]                 a and b */
-int gated_activation(Call *call) {
+static int gated_activation(Call *call) {
     Tensor x = input(call, 0);
     Work work = {.x = x.data, .settings = input(call, 1).data, .rows = x.shape[0], .width = x.shape[1] / 2};
     work.y = output(call, 0, work.rows, work.width);
     if (work.y) by_rows(call, gate_rows, &work);
     return work.y || !work.rows;
 }
+OPERATOR("GatedActivation", gated_activation, 1, FLOAT, FLOAT)
 
 static void norm_rows(void *shared, size_t task) {
     const Work *work = shared;
@@ -66,7 +67,7 @@ static void norm_rows(void *shared, size_t task) {
  *   x, residual  float [rows, width]   width is a multiple of 16
  *   weight       float [width]
  *   epsilon      float [] */
-int add_and_norm(Call *call) {
+static int add_and_norm(Call *call) {
     Tensor x = input(call, 0);
     Work work = {
         .x = x.data,
@@ -81,3 +82,4 @@ int add_and_norm(Call *call) {
     if (work.y && work.sum) by_rows(call, norm_rows, &work);
     return (work.y && work.sum) || !work.rows;
 }
+OPERATOR("AddAndNorm", add_and_norm, 2, FLOAT, FLOAT, FLOAT, FLOAT)

@@ -70,7 +70,7 @@ static void apply(void *shared, size_t index) {
         }
 }
 
-int group_norm(Call *call) {
+static int group_norm(Call *call) {
     Tensor x = input(call, 0);
     const float *gain = input(call, 1).data, *bias = input(call, 2).data, *settings = input(call, 3).data;
     Job job = {.x = x.data, .pixels = x.shape[1] * x.shape[2], .channels = x.shape[3], .has_silu = settings[2]};
@@ -88,3 +88,4 @@ int group_norm(Call *call) {
     in_parallel(call, apply, &job, rows * job.runs);
     return 1;
 }
+OPERATOR("GroupNorm", group_norm, 1, FLOAT, FLOAT, FLOAT, FLOAT)

@@ -77,7 +77,8 @@ INLINE void multiply_tile(const int count, const int streams, const Product *pro
 
 DEFINE_PANEL_TASK(multiply_panel, multiply_tile)
 
-int matmul_int4(Call *call) {
+static int matmul_int4(Call *call) {
     Product product = read_product(call);
     return multiply(call, &product, multiply_panel);
 }
+OPERATOR("MatMulInt4", matmul_int4, 1, FLOAT, UINT8, UINT16, INT32, FLOAT)

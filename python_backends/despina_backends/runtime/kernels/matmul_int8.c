@@ -63,10 +63,11 @@ DEFINE_PANEL_TASK(multiply_panel, multiply_tile)
 
 void multiply_int8_panel(void *product, size_t panel) { multiply_panel(product, panel); }
 
-int matmul_int8(Call *call) {
+static int matmul_int8(Call *call) {
     Product product = read_product(call);
 #ifdef __AMX_INT8__
     if (product.rows >= AMX_ROWS && has_amx()) return multiply(call, &product, multiply_int8_panel_amx);
 #endif
     return multiply(call, &product, multiply_panel);
 }
+OPERATOR("MatMulInt8", matmul_int8, 1, FLOAT, UINT8, UINT16, INT32, FLOAT)

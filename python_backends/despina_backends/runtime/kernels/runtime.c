@@ -22,7 +22,6 @@ enum {
     RELEASE_SHAPE = 99,
     PARALLEL_FOR = 274,
 };
-enum { FLOAT = 1, UINT8 = 2, UINT16 = 4, INT32 = 6 };
 enum { STATUS_FAIL = 1 };
 
 static void *const *api;
@@ -121,18 +120,16 @@ struct Operator {
     void *(*compute)(void *kernel, Call *);
     void *unused_later[7];
 
-    const char *name;
-    int (*run)(Call *);
-    size_t num_inputs, num_more_outputs;
-    int input_types[8];
+    Signature ours;
+    Operator *next;
 };
 
-static const char *get_name(const Operator *self) { return self->name; }
+static const char *get_name(const Operator *self) { return self->ours.name; }
 static const char *get_provider(const Operator *self) { return "CPUExecutionProvider"; }
-static int get_input_type(const Operator *self, size_t index) { return self->input_types[index]; }
-static size_t count_inputs(const Operator *self) { return self->num_inputs; }
+static int get_input_type(const Operator *self, size_t index) { return self->ours.input_types[index]; }
+static size_t count_inputs(const Operator *self) { return self->ours.num_inputs; }
 static int get_output_type(const Operator *self, size_t index) { return FLOAT; }
-static size_t count_outputs(const Operator *self) { return 1 + self->num_more_outputs; }
+static size_t count_outputs(const Operator *self) { return self->ours.num_outputs; }
 static int by_default(const Operator *self, size_t index) { return 0; }
 static void destroy(void *kernel) {}
 
@@ -144,36 +141,29 @@ static void *create(const Operator *self, const void *table, const void *node, v
 
 static void *compute(void *kernel, Call *call) {
     const Operator *self = kernel;
-    return self->run(call) ? NULL : API(CREATE_STATUS, int, const char *)(STATUS_FAIL, "Out of memory");
+    return self->ours.run(call) ? NULL : API(CREATE_STATUS, int, const char *)(STATUS_FAIL, "Out of memory");
 }
 
-#define COMMON                                                                                             \
-    .version = API_VERSION, .get_name = get_name, .get_provider = get_provider,                            \
-    .get_input_type = get_input_type, .count_inputs = count_inputs, .get_output_type = get_output_type,    \
-    .count_outputs = count_outputs, .destroy = destroy, .is_input_optional = by_default,                   \
-    .is_output_optional = by_default, .get_input_memory = by_default, .create = create, .compute = compute
+static Operator *operators;
 
-static const Operator operators[] = {
-    {COMMON, .name = "MatMulInt8", .run = matmul_int8, .num_inputs = 5,
-     .input_types = {FLOAT, UINT8, UINT16, INT32, FLOAT}},
-    {COMMON, .name = "MatMulInt4", .run = matmul_int4, .num_inputs = 5,
-     .input_types = {FLOAT, UINT8, UINT16, INT32, FLOAT}},
-    {COMMON, .name = "Attention", .run = attention, .num_inputs = 8,
-     .input_types = {FLOAT, INT32, INT32, UINT8, INT32, FLOAT, FLOAT, FLOAT}},
-    {COMMON, .name = "GatedActivation", .run = gated_activation, .num_inputs = 2, .input_types = {FLOAT, FLOAT}},
-    {COMMON, .name = "AddAndNorm", .run = add_and_norm, .num_inputs = 4, .num_more_outputs = 1,
-     .input_types = {FLOAT, FLOAT, FLOAT, FLOAT}},
-    {COMMON, .name = "Convolution", .run = convolution, .num_inputs = 3, .input_types = {FLOAT, FLOAT, FLOAT}},
-    {COMMON, .name = "GroupNorm", .run = group_norm, .num_inputs = 4, .input_types = {FLOAT, FLOAT, FLOAT, FLOAT}},
-};
+void add_operator(Signature signature) {
+    Operator *added = malloc(sizeof *added);
+    *added = (Operator){
+        .version = API_VERSION, .get_name = get_name, .get_provider = get_provider,
+        .get_input_type = get_input_type, .count_inputs = count_inputs, .get_output_type = get_output_type,
+        .count_outputs = count_outputs, .destroy = destroy, .is_input_optional = by_default,
+        .is_output_optional = by_default, .get_input_memory = by_default, .create = create, .compute = compute,
+        .ours = signature, .next = operators,
+    };
+    operators = added;
+}
 
 __attribute__((visibility("default"))) void *RegisterCustomOps(void *options, void *const *(*const *base)(uint32_t)) {
     static void *domain;
     api = base[0](API_VERSION);
     if (!domain) {
         API(CREATE_DOMAIN, const char *, void **)("despina", &domain);
-        for (size_t index = 0; index < sizeof operators / sizeof *operators; index++)
-            API(DOMAIN_ADD, void *, const Operator *)(domain, &operators[index]);
+        for (Operator *each = operators; each; each = each->next) API(DOMAIN_ADD, void *, Operator *)(domain, each);
     }
     return API(ADD_DOMAIN, void *, void *)(options, domain);
 }

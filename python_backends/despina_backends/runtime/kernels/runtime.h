@@ -27,11 +27,20 @@ int num_threads(void);
 typedef enum { OF_CALL, OF_TASK } Use;
 void *scratch(Use use, size_t bytes);
 
-/* Each returns 0 if memory ran out. */
-int matmul_int8(Call *call);
-int matmul_int4(Call *call);
-int attention(Call *call);
-int gated_activation(Call *call);
-int add_and_norm(Call *call);
-int convolution(Call *call);
-int group_norm(Call *call);
+enum { FLOAT = 1, UINT8 = 2, UINT16 = 4, INT32 = 6, INT64 = 7 };
+
+typedef struct {
+    const char *name;
+    int (*run)(Call *); /* Returns 0 if memory ran out. */
+    size_t num_outputs; /* All are floats. */
+    int input_types[16];
+    size_t num_inputs;
+} Signature;
+
+void add_operator(Signature signature);
+
+/* Registers an operator when the library is loaded. The last arguments are the types of its inputs. */
+#define OPERATOR(name, run, num_outputs, ...)                                                                 \
+    __attribute__((constructor)) static void add_operator_##run(void) {                                       \
+        add_operator((Signature){name, run, num_outputs, {__VA_ARGS__}, sizeof(int[]){__VA_ARGS__} / sizeof(int)}); \
+    }
