@@ -3,44 +3,55 @@
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onnx
 import torch
-from safetensors import safe_open
 
 from despina_backends.core.checkpoint import Checkpoint, plain_name
 from despina_backends.runtime.emit.matrix import Matrix
+from despina_backends.runtime.emit.safetensors_reader import safetensors_tensors
+from despina_backends.runtime.emit.stored import Stored
 from despina_backends.runtime.emit.writer import Floats
 from despina_backends.runtime.spec import GRAPH_FILE, WEIGHTS_FILE
 
 
 class Weights:
-    """Reads tensors one at a time, by the names that `plain` makes of their stored ones."""
+    """Reads tensors one at a time, by the names that `plain` makes of those in the unquantized checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, plain: Callable[[str], str] = plain_name) -> None:
-        names = {path: safe_open(path, "pt").keys() for path in checkpoint.weight_files()}
-        self._places = {plain(name): (path, name) for path, own in names.items() for name in own}
+        self._tensors = {plain(name): tensor for name, tensor in safetensors_tensors(checkpoint).items()}
+        self.is_quantized = any(tensor.is_quantized for tensor in self._tensors.values())
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
 
     def stored(self, name: str) -> torch.Tensor:
-        if name not in self._places:
-            raise ValueError(f"its weights have no tensor {name}")
-        path, stored_as = self._places[name]
-        # A mapping of its own, which ends with the tensor. One for the file would keep all that was read resident.
-        tensor: torch.Tensor = safe_open(path, "pt").get_tensor(stored_as)
-        return tensor
+        """In its stored type, or dequantized to float32."""
+        return self._find(name).tensor()
 
     def weight(self, name: str) -> Floats:
         return self.stored(name).float().numpy()
 
-    def matrix(self, name: str, expert: int | None = None) -> Matrix:
-        """A matmul's weight. `expert` picks one from a tensor that stacks them."""
-        stored = self.stored(name)
-        return (stored if expert is None else stored[expert]).float().numpy()
+    def matrix(self, name: str, expert: int | None = None, *, is_transposed: bool = False) -> Matrix:
+        """A matmul's weight, [outputs, inputs], with any codes as they are.
+
+        `expert` picks one from a tensor that stacks them. `is_transposed` says that the family's unquantized
+        checkpoints have it as [inputs, outputs].
+        """
+        return self._find(name).matrix(expert, is_transposed)
+
+    def _find(self, name: str) -> Stored:
+        if name not in self._tensors:
+            raise ValueError(f"its weights have no tensor {name}")
+        return self._tensors[name]
 
 
 def trace_graph(module: torch.nn.Module, example: dict[str, torch.Tensor], axes: dict[int, str], folder: Path) -> None:
