@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from despina_backends.runtime.emit.matrix import Matrix, QuantizedMatrix, dequantized
 from despina_backends.runtime.emit.quantize import (
     BLOCK_SIZE,
     GROUP,
@@ -23,12 +24,12 @@ Quantizer = Callable[[Floats, Floats], Packed]
 
 
 class MatMul(Protocol):
-    def __call__(self, graph: GraphWriter, x: str, weight: Floats, input_power: Floats | None = None) -> str:
+    def __call__(self, graph: GraphWriter, x: str, weight: Matrix, input_power: Floats | None = None) -> str:
         """Emits `x @ weight.T`. Rounding loses less if it is told the mean square of each input."""
 
 
-def _dense(graph: GraphWriter, x: str, weight: Floats, input_power: Floats | None = None) -> str:
-    return graph.op("MatMul", x, graph.constant(weight.T))
+def _dense(graph: GraphWriter, x: str, weight: Matrix, input_power: Floats | None = None) -> str:
+    return graph.op("MatMul", x, graph.constant(dequantized(weight).T))
 
 
 def _own(
@@ -59,11 +60,19 @@ def _blocked(graph: GraphWriter, x: str, weight: Floats, input_power: Floats | N
     )
 
 
+def _rounded(
+    graph: GraphWriter, x: str, weight: Matrix, input_power: Floats | None = None, *, bits: int, with_kernels: bool
+) -> str:
+    if isinstance(weight, QuantizedMatrix):
+        weight, bits = dequantized(weight), 8
+    if not with_kernels:
+        return _blocked(graph, x, weight, input_power, bits=bits)
+    return _own(
+        graph, x, weight, input_power, kind=f"MatMulInt{bits}", quantize={8: quantize_int8, 4: quantize_int4}[bits]
+    )
+
+
 def matmul_for(precision: str, with_kernels: bool = False) -> MatMul:
     if precision == "fp32":
         return _dense
-    if not with_kernels:
-        return partial(_blocked, bits=8 if precision == "int8" else 4)
-    if precision == "int8":
-        return partial(_own, kind="MatMulInt8", quantize=quantize_int8)
-    return partial(_own, kind="MatMulInt4", quantize=quantize_int4)
+    return partial(_rounded, bits=8 if precision == "int8" else 4, with_kernels=with_kernels)

@@ -1,6 +1,8 @@
 """A matmul's weight, [outputs, inputs]: floats, or the codes that a quantized checkpoint came with."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,10 @@ class QuantizedMatrix:
     """What each code stands for, where that is not its own number, as in FP8 and MXFP4."""
     order: NDArray[np.int64] | None = None
     """The input that each column of the codes belongs to, where they are sorted into their blocks."""
+    scale_units: Floats | None = None
+    """[outputs, superblocks]. Where scales are small whole numbers of these float16s, they are stored in a byte."""
+    minimum_units: Floats | None = None
+    """The same for minimums that have units of their own, as in Q4_K."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,8 +42,13 @@ class QuantizedMatrix:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | NDArray[Any]) -> "QuantizedMatrix":
-        minimums = None if self.minimums is None else self.minimums[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], minimums=minimums)
+        return replace(self, **{name: array[rows] for name, array in self.by_row.items()})
+
+    @property
+    def by_row(self) -> dict[str, Any]:
+        """The fields that have a row for each output."""
+        names = "codes", "scales", "minimums", "scale_units", "minimum_units"
+        return {name: array for name in names if (array := getattr(self, name)) is not None}
 
 
 Matrix = Floats | QuantizedMatrix
@@ -53,3 +64,25 @@ def dequantized(matrix: Matrix) -> Floats:
         blocks += matrix.minimums[..., None]
     weight = blocks.reshape(matrix.shape)
     return weight if matrix.order is None else weight[:, np.argsort(matrix.order)]
+
+
+def joined(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Stack the rows of adjacent matrices that can share a matmul."""
+    return [_stacked(list(run)) for _, run in groupby(matrices, _form)]
+
+
+def _form(matrix: Matrix) -> object:
+    if not isinstance(matrix, QuantizedMatrix):
+        return None
+    tables = [None if table is None else table.tobytes() for table in (matrix.levels, matrix.order)]
+    return matrix.bits, tables, {name: array.shape[1] for name, array in matrix.by_row.items()}
+
+
+def _stacked(run: list[Any]) -> Matrix:
+    first: Matrix = run[0]
+    if len(run) == 1:
+        return first
+    if not isinstance(first, QuantizedMatrix):
+        return np.concatenate(run)
+    stacks: dict[str, Any] = {name: np.concatenate([each.by_row[name] for each in run]) for name in first.by_row}
+    return replace(first, **stacks)
