@@ -7,6 +7,7 @@ from despina_backends.asr.kind import TRANSCRIPTION
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.hub import download, local_folder
 from despina_backends.core.kind import ModelKind, Prepared
+from despina_backends.core.quantized.config import READABLE, UnknownQuantizationError, read_quantization
 from despina_backends.diffusion.kind import IMAGES
 from despina_backends.embedding.kind import EMBEDDINGS
 from despina_backends.llm.kind import CHAT
@@ -38,17 +39,29 @@ def kind_of(source: str) -> Kind:
     marker_files = ["config.json", *(name for kind in KINDS for name in kind.marker_files)]
     checkpoint = Checkpoint(local_folder(source) or download(source, marker_files))
     config = checkpoint.read("config.json")
-    if config.get("quantization_config"):
-        raise SetupError(f"Cannot serve '{source}': it is already quantized; give the original, and set --precision.")
     if "thinker_config" in config:
         raise SetupError(f"Cannot serve '{source}': one model that hears and speaks is not served; name one for each.")
     if kind := next((kind for kind in KINDS if kind.matches(checkpoint)), None):
+        _check_quantization(source, checkpoint, kind)
         return kind
     if not config:
         raise SetupError(f"Cannot serve '{source}': it has no config.json and no {IMAGES.marker_files[0]}.")
     *others, last = (kind.description for kind in reversed(KINDS))
     served = f"{', '.join(others)} and {last}"
     raise SetupError(f"Cannot serve '{source}': it is a {config['architectures'][0]}, and only {served} are served.")
+
+
+def _check_quantization(source: str, checkpoint: Checkpoint, kind: Kind) -> None:
+    try:
+        quantization = read_quantization(checkpoint.read("config.json"))
+    except UnknownQuantizationError as name:
+        remedy = f"give the original, or one in {READABLE}"
+        raise SetupError(
+            f"Cannot serve '{source}': it is quantized with {name}, which is not read; {remedy}."
+        ) from None
+    if quantization and (CHAT not in (kind, kind.extends) or checkpoint.is_encoder_decoder()):
+        cause = f"it is quantized with {quantization.method}, which is read only for causal language models"
+        raise SetupError(f"Cannot serve '{source}': {cause}; give the original.")
 
 
 def kind_for_jobs(jobs: Iterable[str]) -> Kind:

@@ -33,6 +33,9 @@ class Weights:
     def shape_of(self, name: str) -> tuple[int, ...]:
         return self._find(name).shape
 
+    def has_codes(self, name: str) -> bool:
+        return self._find(name).is_quantized
+
     def stored(self, name: str) -> torch.Tensor:
         """In its stored type, or dequantized to float32."""
         return self._find(name).tensor()
