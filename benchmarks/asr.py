@@ -26,10 +26,10 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from despina_backends.core.checkpoint import find_checkpoint
+from despina_backends.core.disk_cache import cached
 from despina_backends.core.hub import download
 from despina_backends.core.machine import usable_cores
 from despina_backends.media.audio import SAMPLE_RATE, AudioReader
-from despina_backends.runtime.cache import cached
 
 VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 QUESTION = "Could you tell me when the next train leaves for the coast?"

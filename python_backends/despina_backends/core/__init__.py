@@ -1,1 +1,1 @@
-"""What every kind of model shares: the engine contract, fair scheduling, checkpoints and options."""
+"""What every kind of model shares: the engine contract, fair scheduling, checkpoints, options and the disk cache."""

@@ -16,8 +16,8 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.core.disk_cache import cached
 from despina_backends.runtime import builder
-from despina_backends.runtime.cache import cached
 from despina_wire.errors import SetupError
 
 FORMAT = 1

@@ -12,8 +12,8 @@ from typing import Any
 import onnxruntime
 from numpy.typing import NDArray
 
+from despina_backends.core.disk_cache import cached, digest_of, file_stamp
 from despina_backends.runtime import builder
-from despina_backends.runtime.cache import cached, digest_of, file_stamp
 from despina_backends.runtime.kernels import find_kernels, share_cores
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import FORMAT, GRAPH_FILE, WEIGHTS_FILE, CpuSettings, GraphSpec

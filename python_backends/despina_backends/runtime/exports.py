@@ -19,8 +19,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from despina_backends.core.disk_cache import cache_home, cached, digest_of, entry_name, file_stamp, hold_if_intact
 from despina_backends.runtime import builder
-from despina_backends.runtime.cache import cache_home, cached, digest_of, entry_name, file_stamp, hold_if_intact
 from despina_backends.runtime.placement import Compiler, Gpu, Placement
 from despina_backends.runtime.spec import FORMAT, GRAPH_FILE, GraphSpec, Profile
 from despina_wire.errors import SetupError

@@ -14,7 +14,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from piper import PhonemeType, PiperConfig, PiperVoice, SynthesisConfig
 
-from despina_backends.runtime.cache import cache_home
+from despina_backends.core.disk_cache import cache_home
 from despina_backends.tts.catalog import VoiceFile
 from despina_backends.tts.text.normalizer import Normalizer
 from despina_backends.tts.text.scripts import LATIN, locale_of, scripts_of

@@ -13,13 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from despina_backends.core import disk_cache as cache
 from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.core.disk_cache import UNUSED_SECONDS, cached, digest_of, prune
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.models.graph import find_graph
 from despina_backends.llm.runners.base import run_alone
-from despina_backends.runtime import builder, cache
-from despina_backends.runtime.cache import UNUSED_SECONDS, cached, digest_of, prune
+from despina_backends.runtime import builder
 from despina_backends.runtime.exports import Export, compile_plan, find_plan
 from despina_backends.runtime.placement import Compiler
 from despina_backends.runtime.spec import GraphSpec
@@ -139,7 +140,7 @@ def test_of_two_servers_that_find_the_same_damage_one_mends_it():
 
 _READ_ONLY = 'mount --bind "$0" "$0" && mount -o remount,ro,bind "$0" && exec "$2" -c "$1"'
 _OPEN = """
-from despina_backends.runtime import cache
+from despina_backends.core import disk_cache as cache
 print(cache.cached({"test": "a"}, None))
 cache.prune()
 """

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from despina_backends import registry
+from despina_backends.core.disk_cache import CHECKSUMS_FILE, write_checksums
 from despina_backends.llm import loading
 from despina_backends.runtime import accelerated, exports
-from despina_backends.runtime.cache import CHECKSUMS_FILE, write_checksums
 from despina_backends.runtime.exports import REFERENCE_FILE, Export
 from despina_backends.runtime.graph import open_export, open_graph, prepare_export
 from despina_backends.runtime.placement import Placement, find_compilers, find_driver

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from despina_backends import registry
-from despina_backends.runtime.cache import prune
+from despina_backends.core.disk_cache import prune
 from despina_backends.runtime.exports import find_plan, first_export
 from despina_backends.runtime.placement import TARGETS, Compiler, Gpu, Placement, find_compilers, find_driver
 from despina_tools.arguments import Parser, refuse, whole

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from despina_backends.runtime.cache import cache_home
+from despina_backends.core.disk_cache import cache_home
 from despina_backends.runtime.kernels import find_kernels
 from despina_backends.runtime.placement import Driver, find_compilers, find_driver, installed, torch_cuda, why_no_gpu
 from despina_tools.arguments import Parser

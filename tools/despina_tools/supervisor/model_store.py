@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from despina_backends import registry
+from despina_backends.core.disk_cache import cache_home, held, hold, prune
 from despina_backends.core.kind import Prepared
-from despina_backends.runtime.cache import cache_home, held, hold, prune
 from despina_tools.supervisor.processes import child, lines_of
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import SetupError

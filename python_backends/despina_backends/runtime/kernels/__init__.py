@@ -8,9 +8,9 @@ import subprocess
 from functools import cache, partial
 from pathlib import Path
 
+from despina_backends.core.disk_cache import cached
 from despina_backends.core.machine import interpreter, usable_cores
 from despina_backends.core.sharing import CoreShare
-from despina_backends.runtime.cache import cached
 from despina_wire.errors import SetupError
 
 DOMAIN = "despina"
