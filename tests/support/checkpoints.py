@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and the reference that transformers gives for any checkpoint."""
 
 import shutil
+from copy import deepcopy
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -33,6 +34,58 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 _BOTH_KINDS = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + index / 20 for index in range(6)],
+    "long_factor": [1.0 + index for index in range(6)],
+}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_GRANITE_4 = {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 48,
+    "position_embedding_type": "rope",
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 80}
+_CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]},
+}
+_GEMMA_4 = _LLAMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 12,
+    "global_head_dim": 64,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": 49152,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": False,
+}
+_GEMMA_4_LARGE = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 48,
+}
 
 ON_GRAPH = {
     "llama": _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
@@ -43,7 +96,28 @@ ON_GRAPH = {
     "gemma": _LLAMA | {"tie_word_embeddings": False},
     "gemma2": _LLAMA | _BOTH_KINDS | {"attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
     "gemma3_text": _LLAMA | _BOTH_KINDS | {"tie_word_embeddings": False},
+    "ministral3": _LLAMA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+    "granite": _LLAMA | _MULTIPLIERS,
+    "granitemoe": _LLAMA | _MULTIPLIERS | _LOCAL_EXPERTS,
+    "granitemoehybrid": _LLAMA | _MULTIPLIERS | _GRANITE_4,
+    "olmo2": _LLAMA,
+    "olmo3": _LLAMA | _BOTH_KINDS,
+    "olmoe": _LLAMA | _EXPERTS | {"head_dim": 16},
+    "mixtral": _LLAMA | _LOCAL_EXPERTS,
+    "qwen2_moe": _LLAMA | _SHARED_EXPERT,
+    "qwen3_moe": _LLAMA | _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "gpt_oss": _LLAMA | _BOTH_KINDS | _LOCAL_EXPERTS | {"rope_parameters": _YARN, "swiglu_limit": 2.0},
 }
+ON_KERNELS = {
+    "phi3": _LLAMA | {"head_dim": 16, "rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 48},
+    "lfm2": _LLAMA | _CONVOLUTIONS | {"conv_bias": True, "block_multiple_of": 16},
+    "lfm2_moe": _LLAMA | _CONVOLUTIONS | _EXPERTS | {"num_dense_layers": 1},
+    "qwen3_5_text": _LLAMA | _DELTA_NET,
+    "qwen3_5_moe_text": _LLAMA | _DELTA_NET | _SHARED_EXPERT,
+    "gemma4_text": _GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text/experts": _GEMMA_4 | _GEMMA_4_LARGE,
+}
+"""These have a graph only with our own operators. A name after a slash tells two forms of one `model_type` apart."""
 ON_TORCH = {
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 112},
@@ -55,15 +129,22 @@ ON_TORCH = {
 def write_tiny(kind, folder, **overrides):
     """A random model of this `model_type`, with SmolLM2's tokenizer."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **_COMMON | (ON_GRAPH | ON_TORCH).get(kind, {}) | overrides)
-    model = AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Norms and biases start as ones or zeros, which would hide a mistake.
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    settings = _COMMON | (ON_GRAPH | ON_KERNELS | ON_TORCH).get(kind, {}) | overrides
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.partition("/")[0], **deepcopy(settings)))
+    randomize(model)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_checkpoint(SMALL).folder / name, folder / name)
     return folder
+
+
+def randomize(model):
+    """Norms, biases and routers start as ones or zeros, and a DeltaNet forgets at once. Each would hide a mistake."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            tensor.uniform_(-5, -2)
+        elif tensor.is_floating_point() and (tensor.ndim == 1 or not tensor.any()):
+            tensor += 0.2 * torch.randn_like(tensor)
 
 
 def load_reference(folder):

@@ -27,6 +27,8 @@ class PageStore(ABC):
 
     A pass reads the page of the token before its chunk, and writes that of the chunk's last token.
     """
+    max_rewind = 0
+    """How many of a chunk's last tokens a recurrent state can take back, if they lie in the block of the one before."""
     shares_pages = True
     """Otherwise a sequence must have its own copy of each page, in its slot."""
 

@@ -1,4 +1,4 @@
-"""Speculative decoding with a small model of the same vocabulary, whose keys and values share the target's blocks."""
+"""Speculative decoding with a small model of the same vocabulary, or with the target's own multi-token head."""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +8,7 @@ from despina_backends.llm.runners.base import Logits, Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Scheduler, Sequence
 from despina_backends.llm.speculative import PassCost
+from despina_wire.errors import SetupError
 
 Batch = list[tuple[Sequence, Chunk]]
 
@@ -30,13 +31,19 @@ class _Drafting:
 
 
 class DraftModel:
-    """It reads every chunk before the target does, so a cached prefix serves both."""
+    """A small model reads every chunk before the target does, and its pages share the target's blocks.
+
+    So a cached prefix serves both. A head has the target's stores, where the target's pass writes its keys and values.
+    """
 
     def __init__(self, runner: Runner, cost: PassCost, target: Runner, target_cost: PassCost) -> None:
         self._runner, self._cost, self._target_cost = runner, cost, target_cost
-        self._first_store = len(target.stores)
+        self._is_head = runner.stores is target.stores
+        self.stores = [] if self._is_head else runner.stores
+        if any(store.is_recurrent for store in self.stores):
+            raise SetupError("A draft model cannot have recurrent layers; choose another, or leave out --draft-model.")
+        self._first_store = 0 if self._is_head else len(target.stores)
         self._vocab_size = min(runner.vocab_size, target.vocab_size)  # Either may be padded.
-        self.stores = runner.stores
         for store in self.stores:
             store.window += bool(store.window)  # Each chunk is read from one token earlier.
         self._hit_rates = list(_PRIOR_HIT_RATES)
@@ -51,15 +58,18 @@ class DraftModel:
             if chunk.start < end
         ]
         self._drafted = [
-            _Drafting(sequence, replace(chunk, token_ids=chunk.token_ids[:1], num_logits=1), [])
+            _Drafting(sequence, _with_draft(chunk, []), [])
             for sequence, chunk in within
             if sequence.max_draft_tokens and not (sequence.draft and sequence.draft[0][1] >= _SURE_PROBABILITY)
         ]
         own = {each.sequence: each.chunk for each in self._drafted}
-        # The last token of an accepted draft has not been read, so each chunk starts one token early.
-        first = [
-            self._own(own.get(each, chunk), each.token_ids[: chunk.start][-1:], each in own) for each, chunk in within
-        ]
+        if self._is_head:
+            first = [self._own(chunk, [], True) for chunk in own.values()]
+        else:  # The last token of an accepted draft has not been read, so each chunk starts one token early.
+            first = [
+                self._own(own.get(each, chunk), each.token_ids[: chunk.start][-1:], each in own)
+                for each, chunk in within
+            ]
         logits = [on_host(rows[0]) for rows in self._runner.run(first) if len(rows)] if first else []
         rows = sum(len(own.get(sequence, chunk).token_ids) for sequence, chunk in batch)
         room = min(step_tokens - rows, scheduler.room_for_drafts())
@@ -87,8 +97,7 @@ class DraftModel:
                 least = expected * (target_cost(rows + 1) - target_cost(rows)) / (spent + target_cost(rows))
                 if rows >= max_rows or probability <= least:
                     continue
-                token_ids = [*each.chunk.token_ids, token_id]
-                each.chunk = replace(each.chunk, token_ids=token_ids, num_logits=len(token_ids))
+                each.chunk = _with_draft(each.chunk, [*each.chunk.token_ids[1:], token_id])
                 each.levels, each.probability = [*each.levels, level], probability
                 scheduler.lengthen(each.sequence, each.chunk.stop)
                 expected, rows = expected + probability, rows + 1
@@ -114,3 +123,8 @@ class DraftModel:
         token_id = int(logits[: self._vocab_size].argmax())
         total = np.exp(logits[logits > logits[token_id] - 8] - logits[token_id]).sum()
         return token_id, min(int(len(self._hit_rates) / max(total, 1)), len(self._hit_rates) - 1)
+
+
+def _with_draft(chunk: Chunk, draft_ids: list[int]) -> Chunk:
+    token_ids = [chunk.token_ids[0], *draft_ids]
+    return replace(chunk, token_ids=token_ids, num_logits=len(token_ids), num_draft_tokens=len(draft_ids))

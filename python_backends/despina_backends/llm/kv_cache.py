@@ -2,13 +2,21 @@
 
 Running sequences and the prefix cache share the pages of whole blocks. Only a block that a sequence goes on to fill
 is copied.
+
+A recurrent state cannot be cut at a token, so a prefix can be used only up to a snapshot of it. One may be as large as
+a thousand tokens' keys, so snapshots are kept where a later prompt is likely to branch off, and sparsely elsewhere.
 """
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from despina_backends.llm.block_pool import BLOCK_TOKENS, NO_PAGE, BlockPool, PageStore, blocks_for
 from despina_backends.llm.prefix_cache import PrefixCache
+
+_REWRITTEN_TOKENS = 8
+"""A chat template may write so many of a prompt's last tokens differently in the next turn, as it drops reasoning."""
+_SNAPSHOT_BYTES_PER_BLOCK = 1 << 20
+"""What the sparse snapshots may take."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,9 @@ class BlockTable:
     """For each pool, the page of each block."""
     oldest: list[int]
     """For each pool, the first block that it still holds."""
+    branches: set[int] = field(default_factory=set)
+    """The lengths at which a snapshot of its recurrent state is wanted."""
+    last_snapshot: int = 0
 
 
 class KVCache:
@@ -45,8 +56,10 @@ class KVCache:
         self._prefixes = PrefixCache(self._pools)
         self._chunk_tokens = chunk_tokens
         self.block_bytes = sum(store.page_bytes for store in stores)
-        self.can_rewind = not any(store.is_recurrent for store in stores)
-        """Whether tokens can be taken back once they are computed, as a draft's may have to be."""
+        self._states = [store for store in stores if store.is_recurrent]
+        self._snapshot_spacing = (
+            sum(each.page_bytes for each in self._states) // _SNAPSHOT_BYTES_PER_BLOCK * BLOCK_TOKENS
+        )
 
     @property
     def held_bytes(self) -> int:
@@ -66,6 +79,22 @@ class KVCache:
             for pool, pages, oldest in zip(self._pools, table.pages, table.oldest, strict=True)
         )
 
+    def max_draft_tokens(self, position: int) -> int:
+        """How many tokens after the one at this position can be taken back."""
+        in_block = BLOCK_TOKENS - 1 - position % BLOCK_TOKENS
+        return min((min(store.max_rewind, in_block) for store in self._states), default=sys.maxsize)
+
+    def expect_branch(self, table: BlockTable, length: int) -> None:
+        """Another sequence is likely to share this many of its tokens."""
+        if self._states:
+            table.branches.add(length - length % BLOCK_TOKENS)
+
+    def prefill_stop(self, table: BlockTable, start: int, stop: int, length: int) -> int:
+        """Where a chunk of a prompt of this length had best end, up to `stop`, so that its state can be kept."""
+        if self._states and start < stop - stop % BLOCK_TOKENS and stop < length:
+            stop -= stop % BLOCK_TOKENS
+        return min([stop, *(branch for branch in table.branches if branch > start)])
+
     def match(self, namespace: str, token_ids: list[int]) -> tuple[int, int]:
         """How many of these tokens are cached, and how many bytes it saves that running sequences hold them too."""
         path, length = self._prefixes.match(namespace, token_ids)
@@ -84,16 +113,29 @@ class KVCache:
             found = [block.pages[group] for block in path[oldest:]]
             pool.held.update(found)
             table.pages.append([NO_PAGE] * oldest + found)
-        for pool, pages, oldest in zip(self._pools, table.pages, table.oldest, strict=True):
-            for block in range(max(oldest, length // BLOCK_TOKENS * pool.store.shares_pages), len(pages)):
-                self._make_own(pool, table, pages, block, min(BLOCK_TOKENS, length - block * BLOCK_TOKENS))
+        try:
+            for pool, pages, oldest in zip(self._pools, table.pages, table.oldest, strict=True):
+                for block in range(max(oldest, length // BLOCK_TOKENS * pool.store.shares_pages), len(pages)):
+                    self._make_own(pool, table, pages, block, min(BLOCK_TOKENS, length - block * BLOCK_TOKENS))
+        except Exception:
+            self.close(table, [])
+            raise
+        if self._states:
+            table.last_snapshot = length
+            self.expect_branch(table, self._prefixes.common_length(namespace, token_ids))
+            self.expect_branch(table, len(token_ids) - _REWRITTEN_TOKENS)
         return table, length
 
     def grow(self, table: BlockTable, token_ids: list[int], start: int, stop: int) -> None:
         """Get ready for a pass over these positions. `token_ids` has at least those before them."""
+        is_due = start % BLOCK_TOKENS == 0 and start - table.last_snapshot >= self._snapshot_spacing
+        if self._states and start > table.last_snapshot and (is_due or start in table.branches):
+            self.publish(table, token_ids[:start])
+            table.last_snapshot = start
         for group, (pool, pages) in enumerate(zip(self._pools, table.pages, strict=True)):
             if table.oldest[group] < (oldest := pool.oldest_needed(start)):
-                self.publish(table, token_ids[:start])
+                if not pool.store.is_recurrent:
+                    self.publish(table, token_ids[:start], with_state=False)
                 self._slide(group, table, oldest)
             if pool.store.is_recurrent:
                 pages += [NO_PAGE] * (blocks_for(stop) - 1 - len(pages))
@@ -102,9 +144,9 @@ class KVCache:
             while len(pages) < blocks_for(stop):
                 pages.append(self._allocate(pool, table.slot, len(pages)))
 
-    def publish(self, table: BlockTable, token_ids: list[int]) -> None:
+    def publish(self, table: BlockTable, token_ids: list[int], *, with_state: bool = True) -> None:
         """Let other sequences share these, its computed tokens."""
-        self._prefixes.insert(table.namespace, token_ids, table.pages)
+        self._prefixes.insert(table.namespace, token_ids, table.pages, with_state)
 
     def close(self, table: BlockTable, token_ids: list[int]) -> None:
         """Its computed tokens stay cached, as far as the budget allows."""
@@ -132,7 +174,8 @@ class KVCache:
         pages = table.pages[group]
         for block in range(table.oldest[group], oldest):
             if pages[block] != NO_PAGE:
-                self._prefixes.mark_passed(group, pages[block])
+                if not (self._pools[group].store.is_recurrent and (block + 1) * BLOCK_TOKENS in table.branches):
+                    self._prefixes.mark_passed(group, pages[block])
                 self._pools[group].release(pages[block])
                 pages[block] = NO_PAGE
         table.oldest[group] = oldest
@@ -140,8 +183,10 @@ class KVCache:
 
     def _make_own(self, pool: BlockPool, table: BlockTable, pages: list[int], block: int, num_tokens: int) -> None:
         source, pages[block] = pages[block], self._allocate(pool, table.slot, block)
-        pool.store.copy(source, pages[block], num_tokens)
-        pool.release(source)
+        try:
+            pool.store.copy(source, pages[block], num_tokens)
+        finally:
+            pool.release(source)
         self._evict()
 
     def _allocate(self, pool: BlockPool, slot: int, block: int) -> int:

@@ -18,6 +18,7 @@ class MultimodalPrompt:
         """How far the position of a token after the prompt is behind its index."""
         self.cache_ids = list(token_ids)
         """The token ids, with a negative hash in each tile's place, so that only equal images share a prefix."""
+        self.spans = [range(tile.start, tile.stop) for tile in tiles]
         for tile, rows in self._tiles:
             digest = hashlib.sha256(repr((tile.rows, tile.columns, tile.moment)).encode())
             digest.update(rows.data)
@@ -35,6 +36,7 @@ class MultimodalPrompt:
             chunk.num_logits,
             chunk.adapter,
             pages=chunk.pages,
+            num_draft_tokens=chunk.num_draft_tokens,
             embeddings=tuple(
                 (max(0, tile.start - start), rows[max(0, start - tile.start) : stop - tile.start])
                 for tile, rows in self._tiles

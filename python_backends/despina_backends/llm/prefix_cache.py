@@ -53,7 +53,11 @@ class PrefixCache:
             length = usable
         return path[: blocks_for(length)], length
 
-    def insert(self, namespace: str, token_ids: list[int], tables: list[list[int]]) -> None:
+    def common_length(self, namespace: str, token_ids: list[int]) -> int:
+        """How many of these tokens an earlier sequence had, whether or not every group can go on from there."""
+        return self._walk(namespace, token_ids)[1]
+
+    def insert(self, namespace: str, token_ids: list[int], tables: list[list[int]], with_state: bool) -> None:
         """Offer a sequence's pages, which hold these tokens. Those of blocks that are cached already are not taken."""
         path, length = self._walk(namespace, token_ids)
         if length < len(token_ids) and length % BLOCK_TOKENS:
@@ -70,7 +74,8 @@ class PrefixCache:
             self.touch(path)
             path.pop()  # The sequence's own page holds only a part of that block.
         for group, (pool, table) in enumerate(zip(self._pools, tables, strict=True)):
-            for index in range(pool.oldest_needed(len(token_ids)) if pool.store.is_recurrent else 0, len(path)):
+            last = pool.oldest_needed(len(token_ids)) if with_state else len(path)
+            for index in range(last if pool.store.is_recurrent else 0, len(path)):
                 self._offer(path[index], group, table[index])
         self.touch(path)
 
@@ -123,7 +128,9 @@ class PrefixCache:
                 lengths = {block: common_length(other, key) for other, block in children.items() if other[0] == key[0]}
                 if not lengths:
                     return path, start
-                best = max(lengths, key=lambda block: (lengths[block], -len(block.token_ids)))
+                # A state serves only after all of its block's tokens.
+                whole = {block for block in lengths if self._has_state and lengths[block] == len(block.token_ids)}
+                best = max(whole or lengths, key=lambda block: (lengths[block], -len(block.token_ids)))
                 return [*path, best], start + lengths[best]
             path.append(children[key])
             children = path[-1].children

@@ -176,7 +176,10 @@ class RequestState:
         token_ids = self._multimodal.cache_ids if self._multimodal else self._prompt_ids(index)
         logits_from = 0 if self._scores_prompt(index) else len(token_ids) - 1
         namespace, sampling = self._namespace(index, len(token_ids)), self._sampling
-        return Sequence(list(token_ids), logits_from, namespace, sampling.priority, self._adapter, sampling.owner)
+        sequence = Sequence(list(token_ids), logits_from, namespace, sampling.priority, self._adapter, sampling.owner)
+        if self._multimodal and self._model.reads_images_whole:
+            sequence.unbroken = self._multimodal.spans
+        return sequence
 
     def _decoding(self, sequence: Sequence) -> _Decoding:
         if sequence not in self._decodings:

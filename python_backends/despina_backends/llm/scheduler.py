@@ -51,6 +51,8 @@ class Sequence:
     arrival: int = field(default_factory=_arrivals.__next__)
     num_computed_tokens: int = 0
     """How many of its tokens are in the KV cache."""
+    unbroken: list[range] = field(default_factory=list)
+    """Runs of positions within which no chunk may end."""
 
     @property
     def num_pending_tokens(self) -> int:
@@ -131,14 +133,15 @@ class Scheduler:
             self._close(*self._finished.popitem())
         while self.running and self._num_promised_bytes() > self._limit(len(self.running)):
             self._preempt(self._pick_victim(self.running))
+        for sequence in self.running:
+            most = self._kv_cache.max_draft_tokens(sequence.num_computed_tokens)
+            sequence.draft, sequence.max_draft_tokens = sequence.draft[:most], min(sequence.max_draft_tokens, most)
         return [
             (sequence, self._chunk(sequence, length)) for sequence, length in self._split_budget().items() if length
         ]
 
     def room_for_drafts(self) -> int:
-        """How many tokens in all the running sequences can hold beyond their own, and take back."""
-        if not self._kv_cache.can_rewind:
-            return 0
+        """How many tokens in all the running sequences can hold beyond their own."""
         spare = self._limit(len(self.running)) - self._num_promised_bytes()
         return max(0, spare // self._kv_cache.block_bytes - len(self.running)) * BLOCK_TOKENS
 
@@ -247,11 +250,12 @@ class Scheduler:
 
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         """Whether a running prefill will soon compute its prefix. This is how a request's choices share a prompt."""
-        for other in self.running:
+        for other, table in self.running.items():
             if other.num_pending_tokens > 1 and other.priority <= sequence.priority:
                 shared = _common_prefix_length(sequence, other)
                 gain = shared - other.num_computed_tokens
                 if gain >= _MIN_SHARED_TOKENS or (gain > 0 and shared == sequence.logits_from):
+                    self._kv_cache.expect_branch(table, shared)
                     return True
         return False
 
@@ -261,7 +265,8 @@ class Scheduler:
         shared = {other: min(_common_prefix_length(sequence, other), other.num_computed_tokens) for other in holders}
         if any(shared.values()):
             best = max(shared, key=shared.__getitem__)
-            self._kv_cache.publish(holders[best], best.token_ids[: best.num_computed_tokens])
+            computed = best.token_ids[: best.num_computed_tokens]
+            self._kv_cache.publish(holders[best], computed, with_state=shared[best] == len(computed))
         return sequence.token_ids[: sequence.logits_from]
 
     def _allocate(self, sequence: Sequence) -> None:
@@ -317,13 +322,24 @@ class Scheduler:
             expected += probability
 
     def _chunk(self, sequence: Sequence, length: int) -> Chunk:
-        start, stop = sequence.num_computed_tokens, sequence.num_computed_tokens + length
+        start, table = sequence.num_computed_tokens, self.running[sequence]
+        stop = start + length
+        if sequence.num_pending_tokens > 1:
+            stop = self._kv_cache.prefill_stop(table, start, stop, len(sequence.token_ids))
+            stop = next((run.stop for run in sequence.unbroken if stop - 1 in run), stop)
         num_logits = max(0, stop - max(start, sequence.logits_from))
-        token_ids = sequence.token_ids[start:stop]
-        token_ids += [token_id for token_id, _ in sequence.draft[: length - len(token_ids)]]
-        table = self.running[sequence]
+        draft_ids = [token_id for token_id, _ in sequence.draft[: max(0, stop - len(sequence.token_ids))]]
+        token_ids = sequence.token_ids[start:stop] + draft_ids
         self._kv_cache.grow(table, sequence.token_ids, start, stop)
-        return Chunk(table.slot, start, token_ids, num_logits, sequence.adapter, pages=table.pages)
+        return Chunk(
+            table.slot,
+            start,
+            token_ids,
+            num_logits,
+            sequence.adapter,
+            pages=table.pages,
+            num_draft_tokens=len(draft_ids),
+        )
 
 
 def _common_prefix_length(sequence: Sequence, other: Sequence) -> int:

@@ -205,7 +205,7 @@ def test_a_recurrent_state_is_resumed_only_where_it_was_kept_and_takes_no_draft(
     rig = Rig(kinds=("full", "recurrent"))
     rig.add(range(70))
     rig.drain()
-    assert [rig.cached([*range(length), 999]) for length in (70, 69, 40, 20)] == [70, 64, 32, 0]
+    assert [rig.cached([*range(length), 999]) for length in (70, 69, 40, 20)] == [70, 48, 32, 0]
     sequence = rig.add([5], new_tokens=3)
     rig.step()
     sequence.draft = [(0, 0.99)]

@@ -135,7 +135,7 @@ def test_attention_over_scattered_pages_is_torchs_however_it_is_cut(
 ):
     length, rng = 700, np.random.default_rng(0)
     with write_graph(tmp_path / "graph.onnx") as graph:
-        layer = AttentionLayer(0, heads, kv_heads, size, 0.2, window, 0, [])
+        layer = AttentionLayer(0, heads, kv_heads, size, 0.2, window)
         attended = PagedAttention(graph, 16, number_bytes).emit(
             graph.input("x", np.float32, ["tokens", "width"]), layer
         )
@@ -148,7 +148,8 @@ def test_attention_over_scattered_pages_is_torchs_however_it_is_cut(
         inputs = {f"pages.{window}": pages, f"tables.{window}": rng.permutation(50).astype(np.int32)[None]}
         parts = zip(np.split(x.reshape(length, -1), cuts), np.split(np.arange(length), cuts), strict=True)
         rows = [
-            session.run(None, inputs | {"x": part, "places": np.int32([0 * at, at]).T.copy()})[0] for part, at in parts
+            session.run(None, inputs | {"x": part, "places": np.int32([0 * at, at, at]).T.copy()})[0]
+            for part, at in parts
         ]
         return np.concatenate(rows)
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from despina_backends.core.checkpoint import Checkpoint, DynamicRope
+from despina_backends.llm.models.families import image_layer_types
 from despina_backends.llm.tokenizer import Vocabulary, load_tokenizer, named_tokens
 from despina_wire.errors import SetupError
 from despina_wire.sampling import Sampling
@@ -21,6 +22,8 @@ class TextModel:
     defaults: Sampling
     vocab_size: int
     rope: DynamicRope | None = None
+    reads_images_whole: bool = False
+    """An image's tokens see each other both ways, so one pass must have them all."""
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TextModel":
@@ -37,6 +40,7 @@ class TextModel:
             sampling_defaults(generation),
             tokenizer.get_vocab_size(),
             checkpoint.dynamic_rope(),
+            bool(image_layer_types(checkpoint.read("config.json"))),
         )
 
     def with_defaults(self, sampling: Sampling) -> Sampling:

@@ -1,13 +1,15 @@
 """The decoder's `GraphSpec`, and the choice between its CPU graph, its export and torch."""
 
 from functools import partial
+from typing import Any
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.llm.models.config import choose_context_length
-from despina_backends.llm.models.families import has_graph
+from despina_backends.llm.models.families import has_export, has_graph
 from despina_backends.llm.models.shapes import capacity_for
 from despina_backends.llm.tokenizer import load_tokenizer
 from despina_backends.runtime.cpu import CpuGraph, find_cpu_graph
+from despina_backends.runtime.kernels import find_kernels
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
 from despina_wire.errors import SetupError
@@ -20,15 +22,19 @@ _CPU_PRECISIONS = ("int8", "int4", "fp32")
 def decoder_spec(checkpoint: Checkpoint, context_length: int | None = None) -> GraphSpec:
     """`context_length` sizes the KV cache that a TensorRT engine is compiled for."""
     config = checkpoint.read("config.json")
-    if not has_graph(config):
+    if not has_export(config):
         raise SetupError(f"This '{config.get('model_type')}' model has no graph to export.")
+    return _spec(checkpoint, context_length)
+
+
+def _spec(checkpoint: Checkpoint, context_length: int | None = None) -> GraphSpec:
     context = device_context(checkpoint, context_length)
     capacity = capacity_for(context)
     return GraphSpec(
         name="decoder",
-        format=9,
+        format=10,
         source=checkpoint.folder,
-        config=config,
+        config=checkpoint.read("config.json"),
         weights=checkpoint.weight_files(),
         builder=partial(_builder, checkpoint),
         cpu=CpuSettings(precisions=_CPU_PRECISIONS, kernel_precisions=_CPU_PRECISIONS),
@@ -50,15 +56,14 @@ def _builder(checkpoint: Checkpoint) -> GraphBuilder:
     return DecoderBuilder(checkpoint)
 
 
+def runs_on_graph(config: dict[str, Any]) -> bool:
+    """On this machine's CPU."""
+    return has_export(config) or (has_graph(config) and find_kernels()[0] is not None)
+
+
 def find_graph(checkpoint: Checkpoint, precision: str | None) -> CpuGraph | None:
     """`None` means that the emitter does not write this architecture, so torch must run it."""
-    config = checkpoint.read("config.json")
-    if has_graph(config):
-        return find_cpu_graph(decoder_spec(checkpoint), precision)
-    if precision not in (None, "fp32"):
-        kind = config.get("model_type")
-        raise SetupError(f"This '{kind}' model runs on torch, which offers only fp32; leave out --precision.")
-    return None
+    return find_cpu_graph(_spec(checkpoint), precision) if runs_on_graph(checkpoint.read("config.json")) else None
 
 
 def find_draft(target: Checkpoint, source: str, placement: Placement) -> Checkpoint | None:
@@ -84,5 +89,5 @@ def takes_device_path(placement: Placement) -> bool:
 def tries_export(checkpoint: Checkpoint, placement: Placement, *, has_lora: bool) -> bool:
     """Whether a decoder on a device tries its export before torch."""
     config = checkpoint.read("config.json")
-    why_no_graph = "" if has_graph(config) else f"a '{config.get('model_type')}' model has no graph"
+    why_no_graph = "" if has_export(config) else f"a '{config.get('model_type')}' model has no graph"
     return placement.tries_export_before_torch(why_no_graph, has_lora)

@@ -12,7 +12,10 @@ from despina_backends.runtime.spec import read_shape
 
 ADAPTED_GRAPH_FILE = "adapted.onnx"
 """The CPU graph with inputs for a LoRA adapter, over the same weights."""
+DRAFT_GRAPH_FILE = "draft.onnx"
+"""The checkpoint's own multi-token head, if it has one, over the same weights."""
 EMBEDDINGS_FILE = "embeddings.npy"
+LAYER_EMBEDDINGS_FILE = "layer_embeddings.npy"
 
 
 class Projection(msgspec.Struct, frozen=True, array_like=True):
@@ -25,14 +28,21 @@ class DecoderShape(msgspec.Struct, frozen=True, omit_defaults=True):
     num_layers: int
     num_kv_heads: int
     head_size: int
+    """These two are the first attention's. Only the paged cache lets layers differ."""
     vocab_size: int
     context_length: int
     embedding_scale: float
     matmuls: list[list[Projection]]
     """The projections that each adaptable matmul joins."""
-    windows: list[int]
-    """Each layer's. 0 is none."""
+    token_numbers: dict[int, int]
+    """What the paged cache keeps of a token, for the layers of each window. 0 is none."""
+    state_bytes: int = 0
+    """Of all recurrent layers."""
     has_mrope: bool = False
+    short_length: int = 0
+    """With LongRoPE, the longest sequence that takes the short frequencies."""
+    image_token_id: int = 0
+    """The token whose per-layer embeddings an image's tokens take."""
     num_deepstack_layers: int = 0
     """How many of the first layers are each followed by one more embedding of an image's tokens."""
 
@@ -49,6 +59,8 @@ class DecoderTables:
         # In the checkpoint's own type. Only rows that are used become resident.
         self._table = np.asarray(np.load(folder / EMBEDDINGS_FILE, mmap_mode="r"))
         self.embedding_width: int = self._table.shape[1] * (1 + self.shape.num_deepstack_layers)
+        path = folder / LAYER_EMBEDDINGS_FILE
+        self.layer_table = np.asarray(np.load(path, mmap_mode="r")) if path.exists() else None
 
     def embed(self, token_ids: list[int]) -> NDArray[np.float32]:
         rows = widened(self._table[token_ids]) * np.float32(self.shape.embedding_scale)

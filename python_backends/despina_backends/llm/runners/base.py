@@ -70,7 +70,10 @@ class MultimodalChunk(Chunk):
     """A chunk of a sequence that has images, whether or not these tokens are part of one."""
 
     embeddings: tuple[tuple[int, Floats], ...] = ()
-    """Embeddings that replace those of its tokens, each run with the index of its first token."""
+    """Embeddings that replace those of its tokens, each run with the index of its first token.
+
+    Where an image's tokens see each other both ways, a run goes on to its image's end.
+    """
     positions: Floats | None = None
     """[tokens, 3]: M-RoPE's time, row and column."""
 

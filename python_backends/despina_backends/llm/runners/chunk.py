@@ -36,6 +36,8 @@ class Chunk:
     """For dynamic RoPE scaling: its tokens take the frequencies of a sequence at least this long."""
     pages: Sequence[list[int]] = ()
     """For each of the runner's stores, the page of each of its sequence's blocks."""
+    num_draft_tokens: int = 0
+    """How many of the last tokens may be taken back."""
 
     @property
     def stop(self) -> int:

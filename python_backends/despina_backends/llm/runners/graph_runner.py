@@ -1,7 +1,8 @@
 """The CPU's runner: an emitted decoder graph on ONNX Runtime, with the KV cache bound in place."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from copy import copy
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, Protocol
 
@@ -11,10 +12,17 @@ from numpy.typing import NDArray
 from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
 from despina_backends.llm.lora import LoraAdapter
 from despina_backends.llm.models.shapes import kv_number_bytes
-from despina_backends.llm.models.tables import ADAPTED_GRAPH_FILE, DecoderShape, DecoderTables, Projection
+from despina_backends.llm.models.tables import (
+    ADAPTED_GRAPH_FILE,
+    DRAFT_GRAPH_FILE,
+    DecoderShape,
+    DecoderTables,
+    Projection,
+    widened,
+)
 from despina_backends.llm.runners.base import Floats, Logits, MultimodalChunk, positions_of
 from despina_backends.llm.runners.chunk import Chunk
-from despina_backends.llm.runners.pages import HostPageStore
+from despina_backends.llm.runners.pages import HostPageStore, HostStateStore
 from despina_backends.llm.runners.slots import HostSlotStore
 from despina_backends.runtime.cpu import CpuGraph, open_session, read_weights
 
@@ -55,11 +63,21 @@ class GraphRunner:
         weights = read_weights(graph.path) if graph.kernels and graph.precision != "fp32" else None
         self._adapter_inputs = {adapter.name: adapter_inputs(adapter, tables.shape.matmuls) for adapter in adapters}
         # Requests with no adapter run a graph that has no room for one, and pay nothing.
-        self._sessions: dict[str | None, Any] = {None: open_session(graph.path, threads, graph.kernels, weights)}
+        self._open = partial(open_session, threads=threads, kernels=graph.kernels, weights=weights)
+        self._sessions: dict[str | None, Any] = {None: self._open(graph.path)}
         if adapters:
-            adapted = open_session(graph.folder / ADAPTED_GRAPH_FILE, threads, graph.kernels, weights)
-            self._sessions.update(dict.fromkeys(self._adapter_inputs, adapted))
+            self._sessions |= dict.fromkeys(self._adapter_inputs, self._open(graph.folder / ADAPTED_GRAPH_FILE))
         self._binding = lru_cache(maxsize=64)(self._bind_kv_cache)
+        self._has_positions, self._draft_path = tables.shape.has_mrope, graph.folder / DRAFT_GRAPH_FILE
+
+    def draft_head(self) -> "GraphRunner | None":
+        """A runner of the checkpoint's own multi-token head, over this one's weights and pages."""
+        if not self._draft_path.exists():
+            return None
+        head = copy(self)
+        head._sessions, head._has_positions = {None: self._open(self._draft_path)}, False
+        head._binding = lru_cache(head._bind_kv_cache)
+        return head
 
     def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
         by_slot: dict[int, Logits] = {}
@@ -72,8 +90,13 @@ class GraphRunner:
     def _run_pass(self, chunks: list[Chunk]) -> Logits:
         inputs = self._layout.inputs(chunks)
         inputs["embeddings"] = self._embeddings(chunks)
-        if self._tables.shape.has_mrope:
+        if self._has_positions:
             inputs["positions"] = np.concatenate([positions_of(chunk) for chunk in chunks])
+        if self._tables.layer_table is not None:
+            token_ids = np.concatenate([chunk.token_ids for chunk in chunks])
+            for first, rows in _images(chunks):
+                token_ids[first : first + len(rows)] = self._tables.shape.image_token_id
+            inputs["layer_embeddings"] = widened(self._tables.layer_table[token_ids])
         logits = np.empty((len(inputs["wanted"]), self.vocab_size), np.float32)
         adapter, scale = chunks[0].adapter or (None, 0.0)
         if adapter:
@@ -86,11 +109,9 @@ class GraphRunner:
         return logits
 
     def _embeddings(self, chunks: list[Chunk]) -> NDArray[np.float32]:
-        embeddings, first = self._tables.embed([token for chunk in chunks for token in chunk.token_ids]), 0
-        for chunk in chunks:
-            for offset, rows in chunk.embeddings if isinstance(chunk, MultimodalChunk) else ():
-                embeddings[first + offset :][: len(rows)] = rows
-            first += len(chunk.token_ids)
+        embeddings = self._tables.embed([token for chunk in chunks for token in chunk.token_ids])
+        for first, rows in _images(chunks):
+            embeddings[first : first + len(rows)] = rows
         return embeddings
 
     def _bind_kv_cache(self, span: range, adapter: str | None) -> Any:
@@ -105,6 +126,15 @@ class GraphRunner:
             yield from self._layout.passes([chunk for chunk in chunks if chunk.adapter == adapter])
 
 
+def _images(chunks: list[Chunk]) -> Iterator[tuple[int, Floats]]:
+    """Each run of embeddings that replace tokens, with the index of its first among the packed tokens."""
+    first = 0
+    for chunk in chunks:
+        for offset, rows in chunk.embeddings if isinstance(chunk, MultimodalChunk) else ():
+            yield first + offset, rows
+        first += len(chunk.token_ids)
+
+
 def _address(array: NDArray[Any]) -> tuple[str, int, type, tuple[int, ...], int]:
     """A binding by address holds no reference: the array must outlive the run."""
     return "cpu", 0, array.dtype.type, array.shape, array.ctypes.data
@@ -117,12 +147,13 @@ class PagedLayout:
         self, shape: DecoderShape, precision: str, num_slots: int, context_length: int, max_bytes: int
     ) -> None:
         self.num_slots, self.context_length = num_slots, context_length
-        layer_bytes = BLOCK_TOKENS * 2 * shape.num_kv_heads * shape.head_size * kv_number_bytes(precision)
+        self._short_length = shape.short_length
         self._stores = {
-            window: HostPageStore(shape.windows.count(window) * layer_bytes, window, max_bytes)
-            for window in dict.fromkeys(shape.windows)
+            window: HostPageStore(BLOCK_TOKENS * numbers * kv_number_bytes(precision), window, max_bytes)
+            for window, numbers in shape.token_numbers.items()
         }
-        self.stores: list[PageStore] = list(self._stores.values())
+        self._states = HostStateStore(shape.state_bytes, 0, max_bytes) if shape.state_bytes else None
+        self.stores: list[PageStore] = [*self._stores.values(), *filter(None, [self._states])]
 
     def passes(self, chunks: list[Chunk]) -> Iterator[list[Chunk]]:
         yield chunks
@@ -133,16 +164,32 @@ class PagedLayout:
     def bind(self, binding: Any, span: range) -> None:
         for window, store in self._stores.items():
             binding.bind_input(f"pages.{window}", *_address(store.pages))
+        if self._states:
+            binding.bind_input("states", *_address(self._states.pages))
 
     def inputs(self, chunks: list[Chunk]) -> Inputs:
-        places = [(row, position) for row, chunk in enumerate(chunks) for position in range(chunk.start, chunk.stop)]
-        inputs: Inputs = {"places": np.array(places, np.int32), "wanted": _wanted(chunks)}
+        each = [(row, at, at) for row, chunk in enumerate(chunks) for at in range(chunk.start, chunk.stop)]
+        places = np.array(each, np.int32)
+        for first, rows in _images(chunks):
+            places[first : first + len(rows), 2] = places[first + len(rows) - 1, 1]
+        inputs: Inputs = {"places": places, "wanted": _wanted(chunks)}
+        if self._short_length:
+            is_long = [chunk.rope_length > self._short_length for chunk in chunks]
+            inputs["is_long"] = np.array(is_long, np.int64)[places[:, 0]]
+        if self._states:
+            firsts = accumulate((len(chunk.token_ids) for chunk in chunks), initial=0)
+            inputs["runs"] = np.array(list(map(self._run_of, chunks, firsts)), np.int32)
         for group, window in enumerate(self._stores):
             tables = np.zeros((len(chunks), max(len(chunk.pages[group]) for chunk in chunks)), np.int32)
             for table, chunk in zip(tables, chunks, strict=True):
                 table[: len(chunk.pages[group])] = chunk.pages[group]
             inputs[f"tables.{window}"] = tables
         return inputs
+
+    def _run_of(self, chunk: Chunk, first: int) -> tuple[int, ...]:
+        pages = chunk.pages[len(self._stores)]
+        source, target = (pages[(stop - 1) // BLOCK_TOKENS] for stop in (chunk.start or chunk.stop, chunk.stop))
+        return first, len(chunk.token_ids), chunk.start, chunk.num_draft_tokens, source, target
 
 
 class PaddedLayout:

@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from despina_backends.llm.block_pool import PageStore
+from despina_backends.runtime.kernels import MAX_REWIND
 
 _MAP_NORESERVE = 0x4000  # Linux's, on x86-64 and Arm. Python names it from 3.13 on.
 _KEPT_BYTES = 32 << 20
@@ -49,8 +50,15 @@ class HostPageStore(PageStore):
 
     def shrink(self) -> None:
         """Adjacent pages go in one call, which keeps the system's huge pages whole."""
-        surplus = sorted(self._resident_free)[_KEPT_BYTES // self.page_bytes :]
+        surplus = sorted(self._resident_free)[max(1, _KEPT_BYTES // self.page_bytes) :]
         for _, run in groupby(enumerate(surplus), key=lambda pair: pair[1] - pair[0]):
             pages = [page for _, page in run]
             self._mapping.madvise(mmap.MADV_DONTNEED, pages[0] * self.page_bytes, len(pages) * self.page_bytes)
         self._resident_free.difference_update(surplus)
+
+
+class HostStateStore(HostPageStore):
+    """For our recurrent kernels."""
+
+    is_recurrent = True
+    max_rewind = MAX_REWIND

@@ -32,7 +32,9 @@ class GraphWriter:
         self._graph = onnx.GraphProto(name="despina")
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> str:
-        self._graph.input.append(_value_info(name, dtype, shape))
+        """It may be declared by each of its readers."""
+        if all(each.name != name for each in self._graph.input):
+            self._graph.input.append(_value_info(name, dtype, shape))
         return name
 
     def output(self, value: str, name: str, shape: Sequence[int | str], dtype: DTypeLike = np.float32) -> str:
@@ -70,6 +72,17 @@ class GraphWriter:
     def scalar(self, value: float) -> str:
         return self.constant(np.array(value, np.float32))
 
+    def scaled(self, x: str, factor: float) -> str:
+        return x if factor == 1 else self.op("Mul", x, self.scalar(factor))
+
+    def split(self, x: str, *widths: int) -> list[str]:
+        """Along the last axis."""
+        return self.op_with_outputs(len(widths), "Split", x, self.ints(*widths), axis=-1) if len(widths) > 1 else [x]
+
+    def joined(self, parts: Sequence[str]) -> str:
+        """Along the last axis."""
+        return self.op("Concat", *parts, axis=-1) if len(parts) > 1 else parts[0]
+
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         return self.op_with_outputs(1, kind, *inputs, **attributes)[0]
 
@@ -78,6 +91,27 @@ class GraphWriter:
         outputs = [f"{name}.{index}" for index in range(count)]
         self._graph.node.append(helper.make_node(kind, inputs, outputs, name, **attributes))
         return outputs
+
+    def beside(self) -> "GraphWriter":
+        """Another graph, whose weights go to the same file."""
+        return GraphWriter(self._weights)
+
+    def borrow(self, other: "GraphWriter", value: str, given: dict[str, str]) -> str:
+        """Compute a value of a graph beside this one, from its weights, with some of its values `given` anew."""
+        if value in given or not value:
+            return given.get(value, value)
+        for tensor in other._graph.initializer:
+            if tensor.name == value:
+                name = f"constant.{len(self._graph.initializer)}"
+                self._graph.initializer.append(tensor)
+                self._graph.initializer[-1].name = name
+                return name
+        node = next(node for node in other._graph.node if value in node.output)
+        inputs = [self.borrow(other, each, given) for each in node.input]
+        outputs = self.op_with_outputs(len(node.output), node.op_type, *inputs, domain=node.domain)
+        self._graph.node[-1].attribute.extend(node.attribute)
+        given.update(zip(node.output, outputs, strict=True))
+        return given[value]
 
     def amend(self, value: str, change: Callable[[str], str]) -> None:
         """Put the nodes that `change` emits, the last giving the new value, between a value and all its readers."""

@@ -14,6 +14,8 @@ from despina_backends.core.sharing import CoreShare
 from despina_wire.errors import SetupError
 
 DOMAIN = "despina"
+MAX_REWIND = 7
+"""How many draft tokens a recurrent layer can take back, as in recurrent.c."""
 
 _SOURCES = Path(__file__).parent
 _LIBRARY = "kernels.so"
@@ -73,7 +75,7 @@ def _compile(flags: list[str], folder: Path) -> None:
     compiler = shutil.which("gcc")
     if compiler is None:
         raise _NoKernelsError("gcc is not installed")
-    command = [compiler, *flags, *map(str, _SOURCES.glob("*.c")), "-o", str(folder / _LIBRARY)]
+    command = [compiler, *flags, *map(str, _SOURCES.glob("*.c")), "-lm", "-o", str(folder / _LIBRARY)]
     result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if result.returncode:
         cause = next((line for line in result.stderr.splitlines() if "error" in line), "")

@@ -1,12 +1,12 @@
 /* Attention over the paged KV cache: rotate queries and keys, write keys and values to their pages, attend causally.
  *
  *   packed    float [tokens, (heads + 2 * kv_heads) * head_size]   queries, keys and values side by side
- *   places    int32 [tokens, 2]              each token's row of `tables`, and its position
+ *   places    int32 [tokens, 3]              each token's row of `tables`, its position, and the end of its image
  *   tables    int32 [sequences, blocks]      the page that holds each BLOCK of positions
  *   pages     uint8 [pages, bytes]           written in place
- *   layout    int32 [4]                      kv_heads, head_size, the bytes of a number, this layer's offset in a page
- *   cos, sin  float [positions, pairs]       with no pairs, nothing is rotated
- *   settings  float [3]                      scale, window and soft cap; 0 is none
+ *   layout    int32 [8]                      a `Layout`
+ *   cos, sin  float [tokens, pairs]          with no pairs, nothing is rotated
+ *   settings  float [2 or 2 + heads]         the scale, the soft cap or 0, and any sinks
  *
  * In a page, each head has its keys as [head_size, BLOCK] and then its values as [BLOCK, head_size], in float16 or
  * float32. So both products run along whole vectors, even for a single query.
@@ -23,6 +23,13 @@ enum { BLOCK = 16, SPAN_KEYS = 256, SPAN_BLOCKS = SPAN_KEYS / BLOCK, MAX_HEAD_SI
 enum { QUERIES_AT_ONCE = 6, MAX_VECTORS = 4, TILE_QUERIES = 16 * QUERIES_AT_ONCE, TOKENS_PER_APPEND = 32 };
 enum { TASKS_PER_THREAD = 8 }; /* With fewer tiles than this, each span is a task of its own. */
 
+typedef struct {
+    int32_t kv_heads, head_size, number_bytes, offset; /* The last is this layer's, in a page. */
+    int32_t window, first_seen;
+    int32_t sees_image; /* A token sees to the end of its image, and not only to itself. */
+    int32_t is_shared;  /* An earlier layer has written the keys and values, so `packed` has only queries. */
+} Layout;
+
 /* A softmax over some keys, and the sum of their values by its weights, which are relative to the largest score. */
 typedef struct {
     float largest, total, unused[14], sums[];
@@ -35,11 +42,12 @@ typedef struct {
 } Tile;
 
 typedef struct {
-    const float *packed, *cos, *sin;
-    const int32_t (*places)[2], *tables;
+    const float *packed, *cos, *sin, *sinks;
+    const int32_t (*places)[3], *tables;
     char *pages;
     float *y, *queries; /* Rotated and scaled: [kv_heads, tokens * group, head_size]. */
-    int64_t tokens, heads, kv_heads, group, head_size, pairs, window;
+    int64_t tokens, heads, kv_heads, group, head_size, pairs, width;
+    Layout layout;
     int64_t table_width, page_bytes, number_bytes, block_bytes;
     float scale, cap;
     Tile *tiles;
@@ -49,7 +57,12 @@ typedef struct {
 } Work;
 
 INLINE int32_t position_of(const Work *work, int64_t query) { return work->places[query / work->group][1]; }
-INLINE int32_t oldest_seen(const Work *work, int32_t at) { return work->window ? MAX(0, at + 1 - work->window) : 0; }
+INLINE int32_t oldest_seen(const Work *work, int64_t query) {
+    return MAX(work->layout.first_seen, work->layout.window ? position_of(work, query) + 1 - work->layout.window : 0);
+}
+INLINE int32_t newest_seen(const Work *work, int64_t query) {
+    return work->places[query / work->group][1 + work->layout.sees_image];
+}
 INLINE size_t partial_bytes(const Work *work) { return sizeof(Partial) + work->head_size * sizeof(float); }
 INLINE Partial *nth(const Work *work, void *partials, int64_t index) { return partials + index * partial_bytes(work); }
 
@@ -59,9 +72,9 @@ INLINE char *keys_of(const Work *work, int64_t token, int64_t block, int64_t kv_
     return work->pages + page * work->page_bytes + kv_head * 2 * work->block_bytes;
 }
 
-INLINE void rotate_head(const Work *work, int64_t position, float scale, const float *restrict x, float *restrict out) {
+INLINE void rotate_head(const Work *work, int64_t token, float scale, const float *restrict x, float *restrict out) {
     int64_t pairs = work->pairs;
-    const float *cos = work->cos + position * pairs, *sin = work->sin + position * pairs;
+    const float *cos = work->cos + token * pairs, *sin = work->sin + token * pairs;
     for (int64_t i = 0; i < pairs; i++) {
         out[i] = (x[i] * cos[i] - x[pairs + i] * sin[i]) * scale;
         out[pairs + i] = (x[pairs + i] * cos[i] + x[i] * sin[i]) * scale;
@@ -85,13 +98,13 @@ static void append(void *shared, size_t index) {
     int64_t size = work->head_size, kv_head = index % work->kv_heads,
             first = index / work->kv_heads * TOKENS_PER_APPEND;
     for (int64_t token = first; token < MIN(first + TOKENS_PER_APPEND, work->tokens); token++) {
-        const float *row = work->packed + token * (work->heads + 2 * work->kv_heads) * size;
+        const float *row = work->packed + token * work->width;
         float *queries = work->queries + (kv_head * work->tokens + token) * work->group * size, key[MAX_HEAD_SIZE];
         int32_t position = work->places[token][1];
         for (int64_t head = 0; head < work->group; head++)
-            rotate_head(work, position, work->scale, row + (kv_head * work->group + head) * size,
-                        queries + head * size);
-        rotate_head(work, position, 1, row + (work->heads + kv_head) * size, key);
+            rotate_head(work, token, work->scale, row + (kv_head * work->group + head) * size, queries + head * size);
+        if (work->layout.is_shared) continue;
+        rotate_head(work, token, 1, row + (work->heads + kv_head) * size, key);
         char *keys = keys_of(work, token, position / BLOCK, kv_head);
         int64_t offset = position % BLOCK * work->number_bytes;
         store_head(work, key, keys + offset, BLOCK);
@@ -144,15 +157,15 @@ INLINE void score_keys(const int count, const int width, const Work *work, const
 }
 
 /* Turn one query's scores into weights. */
-static void weigh(const Work *work, const Span *span, int32_t position, float *scores, Partial *partial) {
+static void weigh(const Work *work, const Span *span, int64_t query, float *scores, Partial *partial) {
     int32_t low = span->begin / BLOCK * BLOCK, high = (span->end + BLOCK - 1) / BLOCK * BLOCK;
     for (int32_t key = low; work->cap && key < high; key += LANES) {
         Floats *score = (Floats *)(scores + key), decay = exponential(magnitude(*score) * (-2 / work->cap));
         Floats capped = (1 - decay) / (1 + decay) * work->cap;
         *score = choose(*score < 0, -capped, capped);
     }
-    for (int32_t key = low; key < MIN(high, oldest_seen(work, position) - span->start); key++) scores[key] = -INFINITY;
-    for (int32_t key = MAX(low, position + 1 - span->start); key < high; key++) scores[key] = -INFINITY;
+    for (int32_t key = low; key < MIN(high, oldest_seen(work, query) - span->start); key++) scores[key] = -INFINITY;
+    for (int32_t key = MAX(low, newest_seen(work, query) + 1 - span->start); key < high; key++) scores[key] = -INFINITY;
     Floats largest = splat(-INFINITY), totals[BLOCK / LANES] = {0};
     for (int32_t key = low; key < high; key += LANES) largest = larger(largest, *(Floats *)(scores + key));
     largest = largest_lane(largest);
@@ -199,7 +212,7 @@ INLINE void attend_at_once(const int count, const int width, const Work *work, i
     const int64_t size = work->head_size, vectors = vectors_at_once(count);
     score_keys(count, width, work, work->queries + (kv_head * work->tokens * work->group + first) * size, span, scores);
     for (int query = 0; query < count; query++)
-        weigh(work, span, position_of(work, first + query), scores[query], nth(work, out, query));
+        weigh(work, span, first + query, scores[query], nth(work, out, query));
     int64_t column = 0;
     for (; column + vectors * LANES <= size; column += vectors * LANES)
         mix_values(count, width, vectors, work, span, next, scores, column, out);
@@ -209,8 +222,8 @@ INLINE void attend_at_once(const int count, const int width, const Work *work, i
 /* Up to QUERIES_AT_ONCE queries over one span. Returns 0, and writes nothing, if none of them sees any of its keys. */
 static int attend_span(const Work *work, int64_t first, int count, int64_t kv_head, Span *span, const Span *next,
                        void *out) {
-    span->begin = MAX(0, oldest_seen(work, position_of(work, first)) - span->start);
-    span->end = MIN(SPAN_KEYS, position_of(work, first + count - 1) + 1 - span->start);
+    span->begin = MAX(0, oldest_seen(work, first) - span->start);
+    span->end = MIN(SPAN_KEYS, newest_seen(work, first + count - 1) + 1 - span->start);
     if (span->begin >= span->end) return 0;
 #define CASE(count)                                                                                 \
     case count:                                                                                     \
@@ -224,8 +237,8 @@ static int attend_span(const Work *work, int64_t first, int count, int64_t kv_he
 /* Blocks that the tile does not see, and which may have no page, are stood in for by the nearest that it does. */
 static Span find_span(const Work *work, const Tile *tile, int64_t kv_head, int32_t index) {
     Span span = {.start = index * SPAN_KEYS};
-    int32_t oldest = oldest_seen(work, position_of(work, tile->first)) / BLOCK;
-    int32_t newest = position_of(work, tile->first + tile->count - 1) / BLOCK;
+    int32_t oldest = oldest_seen(work, tile->first) / BLOCK;
+    int32_t newest = newest_seen(work, tile->first + tile->count - 1) / BLOCK;
     for (int32_t block = 0, token = tile->first / work->group; block < SPAN_BLOCKS; block++)
         span.blocks[block] = keys_of(work, token, MIN(MAX(index * SPAN_BLOCKS + block, oldest), newest), kv_head);
     return span;
@@ -254,7 +267,8 @@ static void merge(const Work *work, Partial *into, const Partial *later) {
 
 static void finish(const Work *work, int64_t query, int64_t kv_head, const Partial *whole) {
     int64_t head = query / work->group * work->heads + kv_head * work->group + query % work->group;
-    float *y = work->y + head * work->head_size, factor = 1 / whole->total;
+    float sink = work->sinks ? expf(work->sinks[head % work->heads] - whole->largest) : 0;
+    float *y = work->y + head * work->head_size, factor = 1 / (whole->total + sink);
     for (int64_t i = 0; i < work->head_size; i++) y[i] = whole->sums[i] * factor;
 }
 
@@ -316,8 +330,8 @@ static void cut_into_tiles(Work *work) {
         for (next = token; next < work->tokens && work->places[next][0] == work->places[token][0];) next++;
         for (int64_t first = token * work->group; first < next * work->group; first += TILE_QUERIES) {
             int32_t count = MIN(TILE_QUERIES, next * work->group - first);
-            int32_t first_span = oldest_seen(work, position_of(work, first)) / SPAN_KEYS;
-            int32_t num_spans = position_of(work, first + count - 1) / SPAN_KEYS + 1 - first_span;
+            int32_t first_span = oldest_seen(work, first) / SPAN_KEYS;
+            int32_t num_spans = newest_seen(work, first + count - 1) / SPAN_KEYS + 1 - first_span;
             work->tiles[work->num_tiles++] = (Tile){first, count, first_span, num_spans, work->num_tasks};
             work->num_tasks += num_spans, work->tile_queries = MAX(work->tile_queries, count);
         }
@@ -326,15 +340,16 @@ static void cut_into_tiles(Work *work) {
 
 static int attention(Call *call) {
     Tensor packed = input(call, 0), tables = input(call, 2), pages = input(call, 3), cos = input(call, 5);
-    const int32_t *layout = input(call, 4).data;
-    const float *settings = input(call, 7).data;
-    int64_t tokens = packed.shape[0], kv_heads = layout[0], size = layout[1],
-            heads = packed.shape[1] / size - 2 * kv_heads;
+    const Layout layout = *(Layout *)input(call, 4).data;
+    const Tensor settings = input(call, 7);
+    const float *numbers = settings.data;
+    int64_t tokens = packed.shape[0], kv_heads = layout.kv_heads, size = layout.head_size,
+            heads = packed.shape[1] / size - 2 * kv_heads * !layout.is_shared;
     Work work = {
         .packed = packed.data,
         .places = input(call, 1).data,
         .tables = tables.data,
-        .pages = (char *)pages.data + layout[3],
+        .pages = (char *)pages.data + layout.offset,
         .cos = cos.data,
         .sin = input(call, 6).data,
         .y = output(call, 0, tokens, heads * size),
@@ -347,13 +362,15 @@ static int attention(Call *call) {
         .pairs = cos.shape[1],
         .table_width = tables.shape[1],
         .page_bytes = pages.shape[1],
-        .number_bytes = layout[2],
-        .block_bytes = BLOCK * size * layout[2],
-        .scale = settings[0],
-        .window = settings[1],
-        .cap = settings[2],
+        .number_bytes = layout.number_bytes,
+        .block_bytes = BLOCK * size * layout.number_bytes,
+        .width = packed.shape[1],
+        .layout = layout,
+        .scale = numbers[0],
+        .cap = numbers[1],
+        .sinks = settings.shape[0] > 2 ? numbers + 2 : NULL,
     };
-    if (!work.y || !work.queries) return 0;
+    if (tokens && heads && (!work.y || !work.queries)) return 0;
     work.tiles = (Tile *)(work.queries + tokens * heads * size);
     cut_into_tiles(&work);
     in_parallel(call, append, &work, (tokens + TOKENS_PER_APPEND - 1) / TOKENS_PER_APPEND * kv_heads);

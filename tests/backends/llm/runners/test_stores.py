@@ -62,4 +62,4 @@ def test_more_slots_than_there_is_address_space_for_are_refused():
 
 def test_more_pages_than_there_is_address_space_for_are_refused():
     with pytest.raises(SetupError, match="address space; set --memory-budget"):
-        paged_layout(DecoderShape(1, 1, 64, 9, 512, 1.0, [], [0]), "int8", EngineOptions(checkpoint=""), 1 << 60)
+        paged_layout(DecoderShape(1, 1, 64, 9, 512, 1.0, [], {0: 128}), "int8", EngineOptions(checkpoint=""), 1 << 60)
