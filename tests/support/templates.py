@@ -1,11 +1,18 @@
 """Small chat templates that write calls as each family's own does, and replies in each format."""
 
 import json
+import re
 import shutil
+from itertools import chain
 
 from tokenizers import Tokenizer
 
-from despina_backends.llm.parsers.tool_parsers import MARKER_TOKENS
+from despina_backends.llm.parsers.formats import THINKING_MARKERS, TOOL_FORMATS
+
+_MARKERS = " ".join([*chain(*THINKING_MARKERS), *(each.markers for each in TOOL_FORMATS.values())])
+MARKER_TOKENS = set(
+    re.findall(r"<\|[^<>]+>|<[^<>]+\|>|</?(?:tool_call|think)>|\[/?[A-Z_]+]|<\uff5c[^<>]+\uff5c>", _MARKERS)
+)
 
 _TURNS = """{% if tools %}Tools: {{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
 {% if m.reasoning_content %}THOUGHT{% endif %}{{ m.content }}{{ m.tool_call_id }}

@@ -2,27 +2,35 @@
 
 from collections.abc import Callable
 from functools import cached_property, lru_cache
+from itertools import chain
 
 import msgspec
 import numpy as np
 
 from despina_backends.llm.grammar.limits import run_on_deep_stack
-from despina_backends.llm.grammar.matcher import Grammar, GrammarMatcher, GrammarTokenizer, RequestGrammar
+from despina_backends.llm.grammar.matcher import (
+    Grammar,
+    GrammarMatcher,
+    GrammarTokenizer,
+    RequestGrammar,
+    special_ids_in,
+)
+from despina_backends.llm.parsers.formats import THINKING_MARKERS, TOOL_FORMATS
 from despina_backends.llm.parsers.reply_format import ReplyFormat, first_state
 from despina_backends.llm.parsers.reply_parser import ReplyParser
-from despina_backends.llm.parsers.tool_parsers import MARKER_TOKENS
 from despina_backends.llm.runners.base import LogitsRow, on_host
 from despina_backends.llm.tokenizer import Vocabulary
 from despina_wire.events import Delta
 
 _MAX_CACHED_FORMAT_BYTES = 1 << 18
+_ALL_MARKERS = "\0".join([*chain(*THINKING_MARKERS), *(each.markers for each in TOOL_FORMATS.values())])
 
 
 class GrammarCompiler:
     """Compiles reply formats for one model, and caches the latest."""
 
     def __init__(self, vocabulary: Vocabulary, eos_ids: frozenset[int], vocab_size: int) -> None:
-        self._tokenizer = GrammarTokenizer(vocabulary, eos_ids, vocab_size, MARKER_TOKENS)
+        self._tokenizer = GrammarTokenizer(vocabulary, eos_ids, vocab_size, _ALL_MARKERS)
         self._compile_cached = lru_cache(maxsize=16)(self._compile)
 
     def compile(self, reply_format: ReplyFormat) -> RequestGrammar:
@@ -37,7 +45,7 @@ class GrammarCompiler:
             constraint, schema = reply_format.constraint, reply_format.schema
             param = reply_format.names.tools if schema is None else reply_format.names.response_format
             param = constraint.param if constraint else param
-            return Grammar(first_state(reply_format), self._tokenizer, reply_format.thinking_markers, param)
+            return Grammar(first_state(reply_format), self._tokenizer, reply_format.markers, param)
 
         return run_on_deep_stack(work)
 
@@ -50,11 +58,11 @@ class StructuredOutput:
         self._vocabulary = vocabulary
         self._grammar = grammar
         state = grammar.first_state if grammar else first_state(reply_format)
-        self._parser = ReplyParser(state, reply_format.parser.new_id)
+        self._parser = ReplyParser(state, reply_format.tool_format.ids.new)
         self._forced_end: list[int] = []
         """What is left to write of the end marker, once the thinking budget is spent."""
         self._hides_reasoning = self._thinking is not None and not self._thinking.is_shown
-        self.marker_ids = vocabulary.ids_of({*(MARKER_TOKENS if grammar else ()), *reply_format.thinking_markers})
+        self.marker_ids = special_ids_in(vocabulary, reply_format.markers)
         """Special tokens that the parser must see."""
         self.num_reasoning_tokens = 0
         self.hides_last_token = False

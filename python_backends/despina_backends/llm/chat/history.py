@@ -8,13 +8,15 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
 from typing import Any
 
 from msgspec.structs import replace
 
-from despina_backends.llm.chat.template import Capabilities, ChatTemplate, Turn
-from despina_backends.llm.parsers.tool_parsers import EMULATED, TOOL_PARSERS, ToolParser
+from despina_backends.llm.chat.adapters import Turn
+from despina_backends.llm.chat.template import Capabilities, ChatTemplate
+from despina_backends.llm.parsers.formats import EMULATED, TOOL_FORMATS
+from despina_backends.llm.parsers.tool_format import CallIds
 from despina_wire.errors import RequestError
 from despina_wire.requests import MAX_MESSAGES, ChatRequest, Message, NamedTool, Tool, ToolCall
 
@@ -66,7 +68,8 @@ def template_inputs(request: ChatRequest, template: ChatTemplate) -> tuple[list[
     can = template.capabilities(bool(wrapped))
 
     system = list(takewhile(lambda message: message.role in _SYSTEM_ROLES, request.messages))
-    messages = list(_rewritten(request.messages[len(system) :], can, emulates_tools))
+    steps = _with_ids(_with_results(request.messages[len(system) :]), template.tool_format.ids)
+    messages = list(_rewritten(list(steps), can, emulates_tools))
     if emulates_tools:
         system.append(Message(role="system", content=_tools_note(tools)))
     if request.response_format not in (None, {"type": "object"}):  # Its descriptions are meant for the model.
@@ -74,7 +77,7 @@ def template_inputs(request: ChatRequest, template: ChatTemplate) -> tuple[list[
         system.append(Message(role="system", content=note))
     messages = _after_system(_joined(system), messages, can) if system else _alternated(messages, can)
 
-    turns = [_turn(message, TOOL_PARSERS[template.tool_parser]) for message in messages]
+    turns = list(map(_turn, messages))
     if not can.empty_content:
         for turn in turns[:-1] if request.continue_final_message else turns:
             if not turn["content"] and "tool_calls" not in turn:
@@ -101,9 +104,8 @@ def _described(tool: Tool) -> Turn:
     return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
-def _rewritten(messages: list[Message], can: Capabilities, emulates_tools: bool) -> Iterator[Message]:
+def _rewritten(steps: list[_ToolStep], can: Capabilities, emulates_tools: bool) -> Iterator[Message]:
     """What the template has no role for becomes the user's text, where it stands."""
-    steps = _with_results(messages)
     for step in steps:
         message = step.message
         if message.role in _SYSTEM_ROLES:
@@ -121,8 +123,8 @@ def _rewritten(messages: list[Message], can: Capabilities, emulates_tools: bool)
 def _after_system(system: Message, messages: list[Message], can: Capabilities) -> list[Message]:
     """Where the template would refuse or drop the system message, it leads a turn of the user's."""
     if not can.system or not (messages or can.only_system):
-        count = 1 if messages and messages[0].role == "user" else 0
-        return _alternated([_joined([replace(system, role="user"), *messages[:count]]), *messages[count:]], can)
+        size = 1 if messages and messages[0].role == "user" else 0
+        return _alternated([_joined([replace(system, role="user"), *messages[:size]]), *messages[size:]], can)
     messages = _alternated(messages, can)
     user_turns = [index for index, message in enumerate(messages) if message.role == "user"]
     if can.system_before_any_end or not user_turns or messages[-1].role == "user":
@@ -131,7 +133,7 @@ def _after_system(system: Message, messages: list[Message], can: Capabilities) -
     return messages
 
 
-def _turn(message: Message, tool_parser: ToolParser) -> Turn:
+def _turn(message: Message) -> Turn:
     turn: Turn = {"role": message.role, "content": message.content}
     if message.name:
         turn["name"] = message.name
@@ -141,23 +143,22 @@ def _turn(message: Message, tool_parser: ToolParser) -> Turn:
             del turn["thinking"]
     if message.tool_calls:
         turn["tool_calls"] = [
-            {"id": tool_parser.replayed_id(call.id), "type": "function", "function": _parsed_call(call)}
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _arguments(call)}}
             for call in message.tool_calls
         ]
     if message.role == "tool":
-        turn |= {"tool_call_id": tool_parser.replayed_id(message.tool_call_id), "name": message.name or ""}
+        turn |= {"tool_call_id": message.tool_call_id, "name": message.name or ""}
     return turn
 
 
-def _parsed_call(call: ToolCall) -> dict[str, Any]:
+def _arguments(call: ToolCall) -> dict[str, Any]:
     """Templates want an object. A call that was cut off keeps its text, under a key that says so."""
     try:
         parsed = json.loads(call.arguments or "{}")
         _dumps(parsed).encode()
     except (ValueError, RecursionError):
         parsed = None
-    arguments = parsed if isinstance(parsed, dict) else {"incomplete_arguments": call.arguments}
-    return {"name": call.name, "arguments": arguments}
+    return parsed if isinstance(parsed, dict) else {"incomplete_arguments": call.arguments}
 
 
 def _with_results(messages: Iterable[Message]) -> list[_ToolStep]:
@@ -188,6 +189,23 @@ def _pair_result(waiting: deque[tuple[_ToolStep, int]], result: Message) -> bool
             step.results[index] = replace(result, tool_call_id=call.id, name=result.name or call.name)
             return True
     return False
+
+
+def _with_ids(steps: list[_ToolStep], ids: CallIds) -> Iterator[_ToolStep]:
+    """With ids that the template takes."""
+    numbers = count()
+    for step in steps:
+        message = step.message
+        if message.tool_calls:
+            calls = [replace(call, id=ids.replayed(call.id, call.name, next(numbers))) for call in message.tool_calls]
+            pairs = zip(calls, step.results, strict=True)
+            results = [result and replace(result, tool_call_id=call.id) for call, result in pairs]
+            yield _ToolStep(replace(message, tool_calls=calls), results)
+        elif message.role == "tool":
+            call_id = ids.replayed(message.tool_call_id, message.name or "", next(numbers))
+            yield _ToolStep(replace(message, tool_call_id=call_id), [])
+        else:
+            yield step
 
 
 def _split_calls(step: _ToolStep, can: Capabilities) -> Iterator[Message]:
@@ -258,8 +276,8 @@ def _tools_note(tools: list[dict[str, Any]]) -> str:
 
 def _calls_as_text(step: _ToolStep, is_newest: bool) -> Iterator[Message]:
     """The calls as the model is to write them, and their results as one turn of the user's."""
-    calls = [f"<tool_call>\n{_dumps(_parsed_call(call))}\n</tool_call>" for call in step.message.tool_calls]
-    yield replace(step.message, content="\n".join(filter(None, [step.message.content, *calls])), tool_calls=[])
+    calls = TOOL_FORMATS[EMULATED].write([("", call.name, _arguments(call)) for call in step.message.tool_calls])
+    yield replace(step.message, content="\n".join(filter(None, [step.message.content, calls])), tool_calls=[])
     if any(step.results):
         results = [f"Result:\n{result.content}" if result else "No result." for result in step.results]
         yield Message(role="user", content="\n\n".join([*results, _ANSWER_NUDGE] if is_newest else results))

@@ -9,8 +9,8 @@ import jinja2
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.chat.history import callable_tools, renderable_tools, template_inputs
 from despina_backends.llm.chat.template import ChatTemplate, Turn, load_templates
+from despina_backends.llm.parsers.formats import EMULATED
 from despina_backends.llm.parsers.reply_format import ReplyFormat, Thinking
-from despina_backends.llm.parsers.tool_parsers import EMULATED, TOOL_PARSERS
 from despina_backends.llm.tokenizer import named_tokens
 from despina_wire.errors import RequestError
 from despina_wire.requests import ChatRequest, NamedTool
@@ -93,7 +93,7 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
     if taken := sorted(request.chat_template_kwargs.keys() & {*variables, "chat_template", "continue_final_message"}):
         raise RequestError(f"Give '{taken[0]}' as a field, not in 'chat_template_kwargs'.", "chat_template_kwargs")
     if (wants_thinking := _wants_thinking(request)) is not None:
-        variables["enable_thinking"] = wants_thinking
+        variables[template.thinking_switch] = wants_thinking
     if effort := request.reasoning_effort:
         variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(effort, effort)
     return request.chat_template_kwargs | variables
@@ -125,9 +125,9 @@ def _thinking(request: ChatRequest, template: ChatTemplate, prompt: str) -> Thin
         thinking.budget = _EFFORT_BUDGETS.get(request.reasoning_effort or "")
     # Only the reply's own turn counts: a user may well write about these markers.
     begun = request.messages[-1].content if request.continue_final_message else ""
-    if prompt.rstrip().endswith(start) or begun.rfind(start) > begun.rfind(end):
+    if prompt.rstrip().endswith(start.rstrip() or start) or begun.rfind(start) > begun.rfind(end):
         thinking.state = "open"
-    elif begun.strip() or (prompt.rstrip().endswith(end) and not TOOL_PARSERS[template.tool_parser].answer_marker):
+    elif begun.strip() or (prompt.rstrip().endswith(end) and not template.tool_format.answer_marker):
         thinking.state = "closed"
     return thinking
 
@@ -165,6 +165,6 @@ def _reply_format(request: ChatRequest, template: ChatTemplate, thinking: Thinki
         schema=request.response_format,
         names=request.names,
     )
-    if request.continue_final_message and reply_format.parser.answer_marker:
+    if request.continue_final_message and template.tool_format.answer_marker:
         reply_format.tool_parser, reply_format.thinking = EMULATED, None  # The answer is open already.
     return reply_format if reply_format.thinking or reply_format.needs_grammar else None

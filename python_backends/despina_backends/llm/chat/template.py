@@ -1,12 +1,12 @@
 """A chat template: render it in a sandbox as transformers does, and probe it to learn what it can render."""
 
 import json
-import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
+from itertools import product
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,11 +16,10 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm.parsers.tool_parsers import EMULATED, NATIVE_TOOL_PARSERS, THINKING_MARKERS, TOOL_PARSERS
+from despina_backends.llm.chat.adapters import CALL_ADAPTERS, TOOL_ADAPTERS, Adapter, with_calls_in_content
+from despina_backends.llm.chat.adapters import Turn as Turn
+from despina_backends.llm.parsers.formats import EMULATED, NATIVE_FORMATS, THINKING_MARKERS, TOOL_FORMATS
 from despina_wire.errors import RequestError, SetupError
-
-Turn = dict[str, Any]
-"""A message as a template takes it."""
 
 MAX_RENDER_SECONDS = 10
 
@@ -30,7 +29,10 @@ _TEMPLATE_FILES = [
     ("tool_use", "additional_chat_templates/tool_use.jinja"),
 ]
 _PROBE_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
-_PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "P", "parameters": _PROBE_SCHEMA}}]
+_PROBE_PURPOSE = "Probes the template."
+_PROBE_TOOLS = [
+    {"type": "function", "function": {"name": "probe", "description": _PROBE_PURPOSE, "parameters": _PROBE_SCHEMA}}
+]
 
 
 class _GenerationTag(Extension):
@@ -67,6 +69,8 @@ class ChatTemplate:
 
         question, answer = {"role": "user", "content": "probe"}, {"role": "assistant", "content": "Done"}
         self._blanks: dict[str, str] = {}
+        self._adapters: list[Adapter] = []
+        self.tool_format = TOOL_FORMATS[EMULATED]
         self._needs_parts = self._needs_reasoning = False
         # One that is meant for tools may use them, or other variables, without asking if they are there.
         blanks = dict.fromkeys(self.variables - {"messages"}, "")
@@ -78,9 +82,16 @@ class ChatTemplate:
         self.spaces_reply = self.probe(question, answer).startswith(f"{prompt} Done")
         """A reply follows its prompt after a space, as in `Assistant: Done`, which the model writes too."""
 
-        self.tool_parser = self._detect_tool_parser()
+        self.tool_parser = self._detect_tool_parser(source)
+        self.tool_format = TOOL_FORMATS[self.tool_parser]
         markers = next((pair for pair in THINKING_MARKERS if pair[0] in source or pair[1] in source), None)
-        self.thinking_markers = TOOL_PARSERS[self.tool_parser].thinking_markers or markers
+        self.thinking_markers = markers = self.tool_format.thinking_markers or markers
+        on, off = (self.probe(question, add_generation_prompt=True, thinking=each).rstrip() for each in (True, False))
+        is_switched = markers and on.endswith(markers[0]) and not off.endswith(markers[0])
+        self.thinking_switch = (
+            "thinking" if is_switched and "enable_thinking" not in self.variables else "enable_thinking"
+        )
+        """The variable that turns reasoning on."""
         self.capabilities = cache(partial(Capabilities, self, with_calls=self.tool_parser != EMULATED))
         """A function of whether the template gets tools."""
 
@@ -97,6 +108,8 @@ class ChatTemplate:
 
     def render(self, variables: dict[str, Any], param: str) -> str:
         variables = variables | {name: "" for name in self._blanks if variables.get(name) is None}
+        for adapter in self._adapters:
+            variables = adapter(variables, self.tool_format)
         if self._needs_reasoning:
             variables["messages"] = [_with_reasoning(message) for message in variables["messages"]]
         if self._needs_parts:
@@ -106,12 +119,34 @@ class ChatTemplate:
         except Exception as error:  # A template fails in any way that Python can.
             raise RequestError(f"The chat template refused this conversation: {str(error)[:300]}", param) from None
 
-    def _detect_tool_parser(self) -> str:
-        """Render a tool call, and see which format it comes out in."""
-        turns, _ = _probe_turns("user call result")
-        rendered = self.probe(*turns, tools=_PROBE_TOOLS) if "tools" in self.variables else ""
-        matching = (name for name, parser in NATIVE_TOOL_PARSERS.items() if re.search(parser.signature, rendered))
-        return next(matching, EMULATED)
+    def _detect_tool_parser(self, source: str) -> str:
+        """Find its format, and set the adapters by which it gets earlier calls and the tools."""
+        name = self._detect_written_format()
+        if name is None:
+            name = next((name for name, form in NATIVE_FORMATS.items() if form.sign and form.sign in source), None)
+            self._adapters = [with_calls_in_content]
+        if name is not None:
+            self.tool_format, for_calls = NATIVE_FORMATS[name], self._adapters
+            for adapters in TOOL_ADAPTERS:
+                self._adapters = [*for_calls, *adapters]
+                if _PROBE_PURPOSE in self.probe({"role": "user", "content": "Go"}, tools=_PROBE_TOOLS):
+                    return name
+        self._adapters = []
+        return EMULATED
+
+    def _detect_written_format(self) -> str | None:
+        """Render a call, and see which format it comes out in."""
+        # Some templates quote a string in more ways than one, and others can write nothing but strings.
+        for adapters, value, call_id in product(CALL_ADAPTERS, (7, "seven"), ("123456789", "functions.probe:0")):
+            self._adapters = adapters
+            turns, _ = _probe_turns("user call result")
+            turns[1]["tool_calls"][0] |= {"id": call_id, "function": {"name": "probe", "arguments": {"a": value}}}
+            turns[2]["tool_call_id"] = call_id
+            rendered = self.probe(*turns, tools=_PROBE_TOOLS)
+            found = {name: form.find_call(rendered, "probe", {"a": value}) for name, form in NATIVE_FORMATS.items()}
+            if any(found.values()):
+                return max(found, key=lambda name: len(found[name]))
+        return None
 
 
 def _with_deadline(pieces: Iterator[str]) -> Iterator[str]:

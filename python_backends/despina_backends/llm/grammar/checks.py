@@ -4,12 +4,14 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
 from despina_backends.llm.grammar.json_values import Array, Object, Value
 from despina_backends.llm.grammar.lark import ByteMatcher, literal
 from despina_backends.llm.grammar.limits import is_wide
-from despina_backends.llm.grammar.states import PARAMETER_END, XmlArguments
+from despina_backends.llm.grammar.notation import JsonReader, overlap
+from despina_backends.llm.grammar.states import TaggedArguments
 
 _ESCAPES = {
     **{f"\\u{code:04x}".encode(): bytes([code]) for code in (*range(0x20), 0x7F)},
@@ -18,7 +20,6 @@ _ESCAPES = {
 """Those that the grammar of a JSON string allows."""
 _ESCAPE = re.compile(rb"\\u....|\\[^u]")
 _WHOLE_CHARACTERS = re.compile(rb'(?:[^"\\]|\\u....|\\[^u])*')
-_END = PARAMETER_END.encode()
 _STRUCTURE = re.compile(rb'[{}\[\],"\\]')
 
 
@@ -30,6 +31,27 @@ class Check(ABC):
 
     @abstractmethod
     def advance(self, data: bytes) -> None: ...
+
+
+class AsJson:
+    """Gives a check the JSON that a reply's bytes stand for. With no reader, they are JSON already.
+
+    A token may hold a part of a character, so the reader gets each byte as a character of Latin-1.
+    """
+
+    def __init__(self, reader: JsonReader | None = None) -> None:
+        self._reader = reader
+
+    def advance(self, data: bytes) -> bytes:
+        return self._reader.read(data.decode("latin-1")).encode("latin-1") if self._reader else data
+
+    def after(self, data: bytes) -> tuple[bytes, "AsJson"]:
+        """What `data` would give, and a copy that has read it."""
+        fork = AsJson(copy(self._reader)) if self._reader else self
+        return fork.advance(data), fork
+
+    def meanings(self) -> list[bytes]:
+        return [each.encode("latin-1") for each in self._reader.meanings()] if self._reader else [b""]
 
 
 class _InputCheck(Check):
@@ -72,9 +94,20 @@ class _InputCheck(Check):
 
 
 class QuotedInputCheck(_InputCheck):
-    """For an input in a JSON string."""
+    """For an input in a string, which this reads as JSON's."""
 
     _opening = re.compile(rb'"input": "')
+
+    def __init__(self, matcher: ByteMatcher, as_json: AsJson) -> None:
+        super().__init__(matcher)
+        self._as_json = as_json
+
+    def allows(self, data: bytes) -> bool:
+        text, after = self._as_json.after(data)
+        return any(map(super().allows, (text + meaning for meaning in after.meanings())))
+
+    def advance(self, data: bytes) -> None:
+        super().advance(self._as_json.advance(data))
 
     def _split(self, written: bytes) -> tuple[bytes, bytes | None]:
         rest = _WHOLE_CHARACTERS.sub(b"", written, count=1)
@@ -87,28 +120,32 @@ class QuotedInputCheck(_InputCheck):
 
 
 class BareInputCheck(_InputCheck):
-    """For an input in an XML parameter."""
+    """For an input between tags."""
 
-    _opening = re.compile(rb"<parameter=input> ?\n")
+    def __init__(self, matcher: ByteMatcher, state: TaggedArguments) -> None:
+        super().__init__(matcher)
+        self._opening = re.compile(state.input_start.encode())
+        self._end = state.value_end.encode()
 
     def _split(self, written: bytes) -> tuple[bytes, bytes | None]:
-        text, end, _ = written.partition(_END)
+        text, end, _ = written.partition(self._end)
         if end:
             return text, None
-        before, newline, after = written.rpartition(b"\n")
-        return (before, newline + after) if newline and _END.startswith(newline + after) else (written, b"")
+        held = overlap(written, self._end)
+        return written.removesuffix(held), held
 
     def _can_go_on(self, text: bytes, held: bytes) -> bool:
         return self._matcher.accepts(text + held) or (bool(held) and self._matcher.accepts(text, as_end=True))
 
 
 class ParameterCheck(Check):
-    """Each XML parameter comes once, and the required ones all come, where there are too many for the grammar."""
+    """Each tagged parameter comes once, and the required ones all come, where there are too many for the grammar."""
 
-    def __init__(self, state: XmlArguments) -> None:
+    def __init__(self, state: TaggedArguments) -> None:
         self._unused = frozenset(marker.encode() for marker in state.parameters)
         self._required = frozenset(marker.encode() for marker in state.required)
         self._closer = state.closer.encode()
+        self._end = state.value_end.encode()
         self._current = b""
 
     def allows(self, data: bytes) -> bool:
@@ -121,7 +158,7 @@ class ParameterCheck(Check):
         self.is_done = self._current.startswith(self._closer)
 
     def _after(self, data: bytes) -> tuple[frozenset[bytes], bytes]:
-        ended, _, current = (self._current + data).rpartition(_END)
+        ended, _, current = (self._current + data).rpartition(self._end)
         unused = frozenset(marker for marker in self._unused if not ended.startswith(marker)) if ended else self._unused
         return unused, current.lstrip()
 
@@ -179,15 +216,17 @@ class _Position(NamedTuple):
 class RepeatCheck(Check):
     """Keeps JSON from repeating a key or an item of a set, and a wide object from ending without a required key."""
 
-    def __init__(self, value: Value, matcher: ByteMatcher) -> None:
+    def __init__(self, value: Value, matcher: ByteMatcher, as_json: AsJson) -> None:
         """`matcher` follows the whole reply, and its owner advances it."""
         self._value = value
         self._matcher = matcher
+        self._as_json = as_json
         self._position = _Position()
 
     def allows(self, data: bytes) -> bool:
         """Nor may a token lead to where only a repeat can follow, such as a comma after the last free key."""
-        if (position := self._after(data)) is None:
+        text, after = self._as_json.after(data)
+        if (position := self._after(text)) is None:
             return False
         banned, each = [], position.open
         while each:
@@ -195,10 +234,10 @@ class RepeatCheck(Check):
                 if repeat.startswith(begun := position.text[each.start :][: len(repeat)]):
                     banned.append(repeat[len(begun) :])
             each = each.parent
-        return not banned or self._matcher.can_avoid(data, banned)
+        return not banned or self._matcher.can_avoid(data, banned, lambda more: after.after(more)[0])
 
     def advance(self, data: bytes) -> None:
-        self._position = self._after(data) or _Position(is_done=True)
+        self._position = self._after(self._as_json.advance(data)) or _Position(is_done=True)
         self.is_done = self._position.is_done
 
     def _after(self, data: bytes) -> _Position | None:

@@ -315,7 +315,8 @@ class _SchemaWalk:
         terminal = f'"\\"" ({" & ".join(bodies)}) "\\""'
         if patterns:
             self._scalars.is_possible(terminal)  # To raise for a pattern that does not compile.
-        return self._new(Value([Scalar(frozenset({"string"}), terminal)]))
+        bare = ["/(?s:.*)/", *patterns, *([f"~({' | '.join(map(literal, taken))})"] if taken else [])]
+        return self._new(Value([Scalar(frozenset({"string"}), terminal, bare=" & ".join(bare))]))
 
 
 def _types_of(parts: Parts) -> frozenset[str]:

@@ -4,13 +4,16 @@ Objects and arrays are ours to write. Strings, numbers and constants are left to
 """
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
-from despina_backends.llm.grammar.lark import validation_error
+from despina_backends.llm.grammar.lark import literal, validation_error
 from despina_backends.llm.grammar.limits import CompileBudget, GrammarError, limit_intersections
 from despina_backends.llm.grammar.regex import Pattern
+from despina_backends.llm.grammar.string_formats import BARE_PATTERNS, JSON_FORMATS
 
 Schema = dict[str, Any]
 
@@ -25,30 +28,7 @@ _NUMBER_KEYWORDS = {*_BOUNDS, "multipleOf"}
 _STRING_KEYWORDS = {"minLength", "maxLength", "pattern", "format"}
 _WIDEST_BOUND = 2**63 - 1024
 """llguidance reads a bound as a float, which must fit in 64 bits."""
-
-_FOURS = "(?:0[48]|[2468][048]|[13579][26])"
-_YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
-_DATE = rf"(?:{_YEAR}-{_DAY}|(?:\d\d{_FOURS}|{_FOURS}00)-02-29)"
-_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d{{1,9}})?(?:Z|[+-]{_CLOCK})"
-_HEX = "[0-9a-fA-F]"
-_PATTERNS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "email": r"[\w%'+-]+(?:\.[\w%'+-]+)*@(?:[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*\.)+[a-zA-Z]{2,24}",
-    "base64": "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
-    "fraction": r"-?\d+(?:/[1-9]\d*|\.\d+)?",
-    **{f"uuid{v}": f"{_HEX}{{8}}-{_HEX}{{4}}-{v}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for v in range(1, 9)},
-}
-"""llguidance lacks these formats, or allows what parsers refuse: 29 February of any year, or a domain with no dot."""
-_FORMATS: dict[str, Schema] = {
-    **{name: {"format": name} for name in ("duration", "hostname", "ipv4", "ipv6", "uuid", "uri")},
-    **{name: {"pattern": f"^{pattern}$"} for name, pattern in _PATTERNS.items()},
-    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
-}
-"""Any other format is only an annotation, as JSON Schema has it."""
+_ANY_TEXT = "/(?s:.*)/"
 
 
 @dataclass(frozen=True)
@@ -59,6 +39,19 @@ class Scalar:
     values: list[Any] | None = None
     """All of them, if the schema lists them."""
     is_any_string: bool = False
+    bare: str = ""
+    """For strings, the body of a terminal for their text, with no quotes or escapes. Empty if there can be none."""
+
+    @property
+    def is_string(self) -> bool:
+        """No scalar holds both strings and other values."""
+        return "string" in self.types
+
+    def bare_before(self, end: str) -> str:
+        """`bare`, for text that stops at the first `end`."""
+        if self.values is not None:
+            return "" if any(end in word for word in self.values) else self.bare
+        return self.bare and f"({self.bare}) & ~({_ANY_TEXT} {literal(end)} {_ANY_TEXT})"
 
 
 @dataclass(eq=False)
@@ -70,6 +63,16 @@ class Value:
     arrays: list["Array"] = field(default_factory=list)
     needs_check: bool = False
     """Somewhere in its schema is a set, or an object whose keys no grammar can keep from repeating."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.scalars or self.objects or self.arrays)
+
+    def strings(self) -> "Value":
+        return Value([scalar for scalar in self.scalars if scalar.is_string])
+
+    def without_strings(self) -> "Value":
+        return replace(self, scalars=[scalar for scalar in self.scalars if not scalar.is_string])
 
 
 @dataclass(eq=False)
@@ -193,10 +196,13 @@ class ScalarReader:
         limits = [limit for part in parts if (limit := _limits(part, _NUMBER_KEYWORDS | {"minLength", "maxLength"}))]
         patterns = [Pattern(part["pattern"]) for part in parts if "pattern" in part]
         limits += [{"pattern": str(pattern)} for pattern in patterns if not pattern.num_lookaheads]
-        lark = _json({"enum": values}, limits)
-        if not self.is_possible(lark):
-            return []
-        return [Scalar(frozenset(map(type_of, values)), lark, None if limits else values)]
+        words, rest = ([each for each in values if isinstance(each, str) is wanted] for wanted in (True, False))
+        scalars = []
+        for some in filter(None, (words, rest)):
+            if self.is_possible(lark := _json({"enum": some}, limits)):
+                bare = _bare(patterns, limits, words=words) if some is words else ""
+                scalars.append(Scalar(frozenset(map(type_of, some)), lark, None if limits else some, bare=bare))
+        return scalars
 
     def of_types(self, parts: list[Schema], types: frozenset[str], is_strict: bool) -> Iterator[Scalar]:
         if "null" in types:
@@ -217,14 +223,15 @@ class ScalarReader:
 
     def _strings(self, parts: list[Schema], is_strict: bool) -> Iterator[Scalar]:
         lengths = [limit for part in parts if (limit := _limits(part, {"minLength", "maxLength"}))]
-        formats = [_FORMATS[part["format"]] for part in parts if part.get("format") in _FORMATS]
-        patterns = [part["pattern"] for part in parts if "pattern" in part]
-        patterns = [pattern for pattern in patterns if self._can_enforce(pattern, is_strict)]
+        formats = [part["format"] for part in parts if part.get("format") in JSON_FORMATS]
+        sources = [part["pattern"] for part in parts if "pattern" in part]
+        patterns = [Pattern(source) for source in sources if self._can_enforce(source, is_strict)]
         # zod gives both a format and a pattern, and where the two disagree, it is the pattern that it checks.
         for named in [formats, []] if formats and patterns else [formats]:
-            lark = _string([Pattern(pattern) for pattern in patterns], lengths, named)
+            lark = _string(patterns, lengths, [JSON_FORMATS[name] for name in named])
             if self.is_possible(lark):
-                yield Scalar(frozenset({"string"}), lark, is_any_string=not (lengths or formats or patterns))
+                is_any = not (lengths or formats or patterns)
+                yield Scalar(frozenset({"string"}), lark, is_any_string=is_any, bare=_bare(patterns, lengths, named))
                 return
 
     def _can_enforce(self, pattern: str, is_strict: bool) -> bool:
@@ -269,9 +276,26 @@ def _string(patterns: list[Pattern], lengths: list[Schema], formats: list[Schema
         return _json({"type": "string"}, [*lengths, *formats, *({"pattern": str(each)} for each in patterns)])
     # A terminal sees a string as it is written, so this one holds nothing that needs an escape.
     patterns = [*patterns, *(Pattern(each["pattern"]) for each in formats if "pattern" in each)]
-    counts = [f"{{{each.get('minLength', 0)},{each.get('maxLength', '')}}}" for each in lengths] or ["*"]
-    bodies = [*(f"/{PLAIN_CHARACTER}{count}/" for count in counts), *map(_matching, patterns)]
+    bodies = [*(f"/{PLAIN_CHARACTER}{count}/" for count in _counts(lengths) or ["*"]), *map(_matching, patterns)]
     return f'"\\"" ({" & ".join(bodies)}) "\\""'
+
+
+def _bare(patterns: list[Pattern], limits: list[Schema], formats: Iterable[str] = (), words: Iterable[str] = ()) -> str:
+    bodies = [f"({choices})"] if (choices := " | ".join(map(literal, words))) else []
+    bodies += [*(f"/(?s:.){count}/" for count in _counts(limits)), *map(_bare_format, formats)]
+    with suppress(GrammarError):  # An anchor in a group that repeats, which only llguidance's own patterns may have.
+        return " & ".join([*bodies, *map(_matching, patterns)]) or _ANY_TEXT
+    return ""
+
+
+@cache
+def _bare_format(name: str) -> str:
+    return Pattern(BARE_PATTERNS[name]).matching_whole()
+
+
+def _counts(limits: list[Schema]) -> list[str]:
+    lengths = [each for each in limits if each.keys() & {"minLength", "maxLength"}]
+    return [f"{{{each.get('minLength', 0)},{each.get('maxLength', '')}}}" for each in lengths]
 
 
 def _matching(pattern: Pattern) -> str:

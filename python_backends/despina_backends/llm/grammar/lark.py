@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -117,22 +117,25 @@ class ByteMatcher:
         require_no_error(self._matcher)
         return self._ahead
 
-    def can_avoid(self, data: bytes, banned: Collection[bytes]) -> bool:
-        """Whether `data`, which fits, can go on with text that starts with none of `banned`."""
+    def can_avoid(self, data: bytes, banned: Collection[bytes], meaning: Callable[[bytes], bytes]) -> bool:
+        """Whether `data`, which fits, can go on with text whose `meaning` starts with none of `banned`."""
         unread, forced = data[len(self._ahead) :], self._ahead[len(data) :]
-        if any(map(forced.startswith, banned)):
+        if any(map(meaning(forced).startswith, banned)):
             return False
-        paths = [(unread, [each[len(forced) :] for each in banned if each.startswith(forced)])]
+        paths = [(b"", banned)]
         for _ in range(_MAX_SEARCH_STEPS):
             if not paths:
                 return False
-            path, rests = paths.pop()
-            allowed = self._next_after(path)
-            if allowed - {rest[0] for rest in rests}:
+            path, ahead = paths.pop()
+            allowed = self._next_after(unread + path)
+            if _END in allowed:
                 return True
             for byte in allowed:
-                if b"" not in (later := [rest[1:] for rest in rests if rest[0] == byte]):
-                    paths.append((path + bytes([byte]), later))
+                meant = meaning(forced + path + bytes([byte]))
+                if not (near := [each for each in ahead if each.startswith(meant) or meant.startswith(each)]):
+                    return True
+                if all(len(each) > len(meant) for each in near):
+                    paths.append((path + bytes([byte]), near))
         return True
 
     def _next_after(self, data: bytes) -> set[int]:

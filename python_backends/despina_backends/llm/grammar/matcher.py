@@ -1,37 +1,46 @@
 """A compiled grammar, and the matcher that says which of a model's tokens it allows next."""
 
-from collections.abc import Collection
-
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from despina_backends.llm.grammar.checks import BareInputCheck, Check, ParameterCheck, QuotedInputCheck, RepeatCheck
+from despina_backends.llm.grammar.checks import (
+    AsJson,
+    BareInputCheck,
+    Check,
+    ParameterCheck,
+    QuotedInputCheck,
+    RepeatCheck,
+)
 from despina_backends.llm.grammar.lark import ByteMatcher, compile_matcher, require_no_error
 from despina_backends.llm.grammar.limits import GrammarError, TimeMeter, blaming, is_wide
-from despina_backends.llm.grammar.states import Arguments, State, Text, XmlArguments
+from despina_backends.llm.grammar.notation import JSON, JsonReader
+from despina_backends.llm.grammar.states import Arguments, State, TaggedArguments, Text
 from despina_backends.llm.grammar.writer import write_grammar
 from despina_backends.llm.tokenizer import Vocabulary
 
 _MAX_CHECKED_TOKENS = 128
 
 
+def special_ids_in(vocabulary: Vocabulary, markers: str) -> frozenset[int]:
+    data = markers.encode()
+    return frozenset(token_id for token_id in vocabulary.special_ids if vocabulary.bytes_of(token_id) in data)
+
+
 class GrammarTokenizer:
     """A model's vocabulary, with the attributes that llguidance's `TokenizerWrapper` reads.
 
-    The special tokens among `markers` are plain bytes to a grammar. No grammar allows any other special token.
+    The special tokens in `markers` are plain bytes to a grammar. No grammar allows any other special token.
     """
 
     bos_token_id = None
 
-    def __init__(
-        self, vocabulary: Vocabulary, eos_ids: frozenset[int], vocab_size: int, markers: Collection[str]
-    ) -> None:
+    def __init__(self, vocabulary: Vocabulary, eos_ids: frozenset[int], vocab_size: int, markers: str) -> None:
         self._vocabulary = vocabulary
         self.eos_ids = eos_ids
         self.eos_token_id = min(eos_ids, default=vocab_size)
         self.tokens = [*vocabulary.all_bytes(vocab_size), b"<end>"]
-        hidden = vocabulary.special_ids - vocabulary.ids_of(markers)
+        hidden = vocabulary.special_ids - special_ids_in(vocabulary, markers)
         self.special_token_ids = sorted(
             token_id for token_id in {*hidden, *eos_ids, vocab_size} if token_id <= vocab_size
         )
@@ -40,9 +49,13 @@ class GrammarTokenizer:
         self.single_byte_ids = list(self._single.values())
         self.compiled = LLTokenizer(TokenizerWrapper(self))
 
-    def spellings(self, markers: Collection[str]) -> dict[int, list[int]]:
+    def foreign_ids(self, markers: str) -> frozenset[int]:
+        """The special tokens that are markers only of other formats."""
+        return self._vocabulary.special_ids - self._hidden - special_ids_in(self._vocabulary, markers)
+
+    def spellings(self, markers: str) -> dict[int, list[int]]:
         """A request's own markers that are special tokens, each as the plain tokens of its text."""
-        hidden = self._vocabulary.ids_of(markers) & self._hidden
+        hidden = (special_ids_in(self._vocabulary, markers) & self._hidden) - self.eos_ids
         return {token_id: self(self._vocabulary.bytes_of(token_id)) for token_id in hidden}
 
     def __call__(self, data: bytes) -> list[int]:
@@ -55,7 +68,7 @@ class GrammarTokenizer:
 class Grammar:
     """Shared by every choice of every request that has the same reply format. Its matchers are never advanced."""
 
-    def __init__(self, first_state: State, tokenizer: GrammarTokenizer, markers: Collection[str], param: str) -> None:
+    def __init__(self, first_state: State, tokenizer: GrammarTokenizer, markers: str, param: str) -> None:
         """`param` is the request's field to blame for it."""
         self.first_state, self.tokenizer, self.param = first_state, tokenizer, param
         source = write_grammar(first_state)
@@ -63,6 +76,7 @@ class Grammar:
             self.byte_matcher = ByteMatcher.compile(source)
             self.matcher = compile_matcher(source, tokenizer.compiled)
         self.spellings = tokenizer.spellings(markers)
+        self.foreign_ids = tokenizer.foreign_ids(markers)
 
 
 class RequestGrammar:
@@ -108,6 +122,7 @@ class GrammarMatcher:
             require_no_error(self._matcher)
             mask = np.unpackbits(words, count=len(logits), bitorder="little").view(np.bool_)
             mask[list(grammar.spellings)] = [self._allows(token_id) for token_id in grammar.spellings]
+            mask[[token_id for token_id in grammar.foreign_ids if token_id < len(mask)]] = False
             if self._checks:
                 mask = self._checked_mask(mask, logits)
             mask[list(grammar.tokenizer.eos_ids)] = self._matcher.is_accepting()
@@ -143,19 +158,21 @@ class GrammarMatcher:
     def _allows(self, token_id: int) -> bool:
         if token_id in self._grammar.tokenizer.eos_ids:
             return self._matcher.is_accepting()
+        if token_id in self._grammar.foreign_ids:
+            return False
         spelling = self._grammar.spellings.get(token_id, [token_id])
         return self._matcher.validate_tokens(spelling) == len(spelling) and self._passes_checks(token_id)
 
     def _checks_of(self, state: State) -> list[Check]:
         match state:
             case Arguments(input=language) if language:
-                return [QuotedInputCheck(language.matcher.fork())]
-            case XmlArguments(input=language) if language:
-                return [BareInputCheck(language.matcher.fork())]
-            case XmlArguments(parameters=parameters) if is_wide(parameters):
+                return [QuotedInputCheck(language.matcher.fork(), _as_json(state))]
+            case TaggedArguments(input=language) if language:
+                return [BareInputCheck(language.matcher.fork(), state)]
+            case TaggedArguments(parameters=parameters) if is_wide(parameters):
                 return [ParameterCheck(state)]
             case Arguments(value=value) | Text(value=value) if value and value.needs_check:
-                return [RepeatCheck(value, self._byte_matcher)]
+                return [RepeatCheck(value, self._byte_matcher, _as_json(state))]
         return []
 
     def _passes_checks(self, token_id: int) -> bool:
@@ -170,3 +187,9 @@ class GrammarMatcher:
         checked = np.zeros_like(mask)
         checked[list(filter(self._passes_checks, candidates))] = True
         return checked
+
+
+def _as_json(state: State) -> AsJson:
+    if isinstance(state, Arguments) and state.notation != JSON:
+        return AsJson(JsonReader(state.notation, state.end))
+    return AsJson()

@@ -5,11 +5,11 @@ from typing import Literal
 
 from despina_backends.llm.grammar.json_values import Value
 from despina_backends.llm.grammar.languages import Language
+from despina_backends.llm.grammar.lark import ByteMatcher
+from despina_backends.llm.grammar.notation import Notation
 
-PARAMETER_END = "\n</parameter>"
-
-Channel = Literal["reasoning", "answer", "arguments", "string"]
-"""`string` is raw text that becomes part of a JSON string in the arguments."""
+Channel = Literal["reasoning", "answer", "key"]
+"""`key` is the name of an argument that the schema does not list."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,10 @@ class Edge:
 
 @dataclass(eq=False)
 class Markers:
-    """After a little whitespace, one of the markers comes next. None may be the start of another."""
+    """After a little whitespace, one of the markers comes next.
+
+    One may be the start of another only if its next character tells them apart, as with the names of two tools.
+    """
 
     edges: dict[str, Edge] = field(default_factory=dict)
     otherwise: "State | None" = None
@@ -34,7 +37,7 @@ class Markers:
 
 
 @dataclass(eq=False, kw_only=True)
-class XmlArguments(Markers):
+class TaggedArguments(Markers):
     """Before a call's first parameter. The grammar lets each come once, in any order; the parser needs no such rule."""
 
     parameters: dict[str, "State"]
@@ -42,8 +45,11 @@ class XmlArguments(Markers):
     required: list[str]
     between: Markers
     closer: str
-    may_repeat: bool = False
-    input: Language | None = None
+    value_end: str
+    may_repeat: bool
+    input: Language | None
+    input_start: str
+    """A pattern for the tags before the input."""
 
 
 @dataclass(eq=False)
@@ -60,16 +66,30 @@ class Text:
     @property
     def is_verbatim(self) -> bool:
         """Whitespace before it is part of it."""
-        return self.channel == "string" or (self.language is not None and self.language.may_start_with_space)
+        return self.language is not None and self.language.may_start_with_space
 
 
 @dataclass(eq=False)
 class Arguments:
-    """A call's JSON object, which its own closing brace ends."""
+    """A call's arguments, which their own closing bracket ends, or else one of them, up to `end`."""
 
     value: Value
     then: "State"
+    notation: Notation
+    end: str = ""
     input: Language | None = None
+
+
+@dataclass(eq=False)
+class BareValue:
+    """An argument up to `end`, in which a string has no quotes and no escapes."""
+
+    value: Value
+    then: "State"
+    notation: Notation
+    end: str
+    others: ByteMatcher | None = None
+    """Takes its values that are no strings, with their end. A text that could be either is read as one of them."""
 
 
 @dataclass(frozen=True)
@@ -85,4 +105,4 @@ class Function:
     """What its one argument, `input`, is held to."""
 
 
-State = Markers | Text | Arguments
+State = Markers | Text | Arguments | BareValue

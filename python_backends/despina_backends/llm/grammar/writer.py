@@ -1,21 +1,24 @@
 """Write a reply's state machine, and the JSON values in it, as one grammar in llguidance's Lark."""
 
 from collections.abc import Callable, Hashable
+from functools import cache, partial
 from itertools import count
 
-from despina_backends.llm.grammar.json_values import Array, Object, Value
+from despina_backends.llm.grammar.json_values import Array, Object, Scalar, Value
 from despina_backends.llm.grammar.lark import literal, pack_grammars
 from despina_backends.llm.grammar.limits import is_wide
-from despina_backends.llm.grammar.states import Arguments, Markers, State, Text, XmlArguments
+from despina_backends.llm.grammar.notation import BARE_KEY, JSON, Notation
+from despina_backends.llm.grammar.states import Arguments, BareValue, Markers, State, TaggedArguments, Text
 
-_COMMA = '", "'
+_PYTHON_ESCAPE = r"""\\(?:["'\\bfnrt]|(?:x|u00)(?:[01][0-9a-f]|7f))"""
+_PYTHON_STRING = " | ".join(rf"/{quote}(?:[^{quote}\\]|{_PYTHON_ESCAPE})*{quote}/" for quote in "\"'")
 
 
 def write_grammar(first: State) -> str:
     lark = _LarkBuilder()
     states = _StateWriter(lark)
     lark.define("TEXT", ["/(?s:.*)/"])
-    lark.define("GAP", ["/[ \\n]{1,2}/"])
+    lark.define("GAP", ["/[ \\n]{1,2}|\\n {4}/"])
     lark.define("start", [states.name(first)])
     return pack_grammars(lark.finish(), states.subgrammars)
 
@@ -109,9 +112,9 @@ class _StateWriter:
 
     def __init__(self, lark: _LarkBuilder) -> None:
         self._lark = lark
-        self._arguments = _JsonWriter(lark, keeps_required_order=False)
+        self._arguments = cache(partial(_ValueWriter, lark, keeps_required_order=False))
         # An answer's schema may put the steps before the result, so that the model works them out first.
-        self._answers = _JsonWriter(lark, keeps_required_order=True)
+        self._answers = _ValueWriter(lark, JSON, keeps_required_order=True)
         self._without_rule: set[State] = set()
         self.subgrammars: dict[str, str] = {}
 
@@ -122,16 +125,22 @@ class _StateWriter:
 
     def _alternatives(self, state: State) -> list[str]:
         match state:
+            case Arguments(end=""):
+                return [f"GAP? {self._arguments(state.notation).outermost(state.value)} {self.name(state.then)}"]
             case Arguments():
-                return [f"GAP? {self._arguments.name(state.value)} {self.name(state.then)}"]
-            case XmlArguments():
-                return [self._xml_arguments(state)]
+                value = self._arguments(state.notation).name(state.value)
+                return [f"{value} {literal(state.end)} {self.name(state.then)}"]
+            case BareValue():
+                values = self._arguments(state.notation).bare(state.value, state.end)
+                return [f"{value} {self.name(state.then)}" for value in values]
+            case TaggedArguments():
+                return [self._tagged_arguments(state)]
             case Markers():
                 return self._markers(state)
             case Text():
                 return self._text(state)
 
-    def _xml_arguments(self, state: XmlArguments) -> str:
+    def _tagged_arguments(self, state: TaggedArguments) -> str:
         self._without_rule.add(state.between)  # A value's rule ends there, and this one says what may follow.
         closer = f"{literal(state.closer)} {self.name(state.edges[state.closer].target)}"
         members = {marker: f"{literal(marker)} {self.name(value)}" for marker, value in state.parameters.items()}
@@ -165,9 +174,7 @@ class _StateWriter:
             self.subgrammars[name] = state.language.lark
             return [f"@{name}"]
         if state.value is not None:
-            value = (self._answers if state.channel == "answer" else self._arguments).name(state.value)
-            alternatives = [f"{value} {literal(m)} {self.name(edge.target)}" for m, edge in state.edges.items()]
-            return [*alternatives, value] if state.may_end else alternatives
+            return [self._answers.name(state.value)]
         text = f"/{state.pattern}/" if state.pattern else "TEXT"
         alternatives = [
             f"{self._lark.rule(f'{text} {literal(marker)}', '[lazy]')} {self.name(edge.target)}"
@@ -176,11 +183,13 @@ class _StateWriter:
         return [*alternatives, text] if state.may_end else alternatives
 
 
-class _JsonWriter:
-    """Its JSON is on one line, with one space after each comma and colon."""
+class _ValueWriter:
+    """Its values are on one line, and spaced as the notation says."""
 
-    def __init__(self, lark: _LarkBuilder, *, keeps_required_order: bool) -> None:
+    def __init__(self, lark: _LarkBuilder, notation: Notation, *, keeps_required_order: bool) -> None:
         self._lark = lark
+        self._notation = notation
+        self._comma = literal(notation.comma)
         self._keeps_required_order = keeps_required_order
         self._names: dict[Value, str] = {}
 
@@ -191,50 +200,100 @@ class _JsonWriter:
             self._names[value] = self._lark.rule(" | ".join(self._alternatives(value)))
         return self._names[value]
 
+    def outermost(self, value: Value) -> str:
+        """A call's arguments."""
+        if not (self._notation.has_keywords and value.objects):
+            return self.name(value)
+        return self._lark.rule(" | ".join(self._object(shape, as_keywords=True) for shape in value.objects))
+
+    def bare(self, value: Value, end: str) -> list[str]:
+        """Each way to write it and then `end`, with no quotes around a string."""
+        if any(scalar.is_any_string for scalar in value.scalars):
+            return [self._up_to("TEXT", end)]
+        strings = [self._up_to(self._lark.terminal(each.bare_before(end)), end) for each in value.strings().scalars]
+        rest = value.without_strings()
+        return strings if rest.is_empty else [*strings, f"{self.name(rest)} {literal(end)}"]
+
+    def _up_to(self, terminal: str, end: str) -> str:
+        return self._lark.rule(f"{terminal} {literal(end)}", "[lazy]")
+
     def _alternatives(self, value: Value) -> list[str]:
-        bodies = dict.fromkeys(scalar.lark for scalar in value.scalars)
-        scalars = [self._lark.rule(body) if body.startswith("%json") else self._lark.terminal(body) for body in bodies]
+        scalars = dict.fromkeys(each for scalar in value.scalars for each in self._scalar(scalar))
         return [*scalars, *map(self._object, value.objects), *map(self._array, value.arrays)]
 
-    def _object(self, shape: Object) -> str:
-        members = {name: f'{literal(literal(name))} ": " {self.name(each)}' for name, each in shape.properties.items()}
+    def _scalar(self, scalar: Scalar) -> list[str]:
+        lark, notation = self._lark, self._notation
+        if scalar.is_string and notation.delimiter and (bare := scalar.bare_before(notation.delimiter)):
+            text = "TEXT" if scalar.is_any_string else lark.terminal(bare)
+            return [f"{literal(notation.delimiter)} {self._up_to(text, notation.delimiter)}"]
+        if scalar.is_any_string and notation.has_single_quotes:
+            return [lark.terminal(_PYTHON_STRING)]
+        as_json = lark.rule(scalar.lark) if scalar.lark.startswith("%json") else lark.terminal(scalar.lark)
+        if scalar.bare and notation.has_single_quotes:
+            return [as_json, lark.terminal(rf""" "'" ({scalar.bare} & /[^'\\]*/) "'" """)]
+        constants = [each for each in scalar.values or () if each is None or isinstance(each, bool)]
+        others = list(map(repr, constants)) if notation.has_python_constants else []
+        if notation.delimiter or notation.has_single_quotes:
+            others += [notation.spell(each) for each in scalar.values or () if isinstance(each, dict | list)]
+        return [as_json, *map(literal, others)]
+
+    def _listed_key(self, name: str, colon: str, is_bare: bool) -> str:
+        if is_bare:
+            return literal(self._notation.bare_key(name) + colon)
+        key = literal(literal(name))
+        if self._notation.has_single_quotes and not {"'", "\\"} & set(name):
+            key = self._lark.terminal(" | ".join([key, literal(f"'{name}'")]))
+        return f"{key} {literal(colon)}"
+
+    def _other_key(self, key: Value, colon: str, is_bare: bool) -> str:
+        bodies = [scalar.bare for scalar in key.scalars if scalar.bare and is_bare]
+        bare = [self._lark.terminal(f"({body} & /{BARE_KEY}/) {literal(colon)}") for body in bodies]
+        return f"({' | '.join([*bare, f'{self.name(key)} {literal(colon)}'])})"
+
+    def _object(self, shape: Object, as_keywords: bool = False) -> str:
+        opener, colon, closer = ('"("', "=", '")"') if as_keywords else ('"{"', self._notation.colon, '"}"')
+        keys = colon, as_keywords or bool(self._notation.delimiter)
+        members = {
+            name: f"{self._listed_key(name, *keys)} {self.name(each)}" for name, each in shape.properties.items()
+        }
         required = [members.pop(name) for name in shape.required]
-        others = [f'{self.name(key)} ": " {self.name(each)}' for key, each in shape.others]
+        others = [f"{self._other_key(key, *keys)} {self.name(each)}" for key, each in shape.others]
         other = self._lark.rule(" | ".join(others)) if others else ""
         if shape.at_most == 0 or not (shape.properties or other):
-            return '"{" "}"'
+            return f"{opener} {closer}"
         if not shape.properties:
-            some = f"{other} {_repeated(other, shape.at_least, shape.at_most, 1)}"
-            return f'"{{" ({some}){"" if shape.at_least else "?"} "}}"'
+            some = f"{other} {self._repeated(other, shape.at_least, shape.at_most, 1)}"
+            return f"{opener} ({some}){'' if shape.at_least else '?'} {closer}"
         if not members and (self._keeps_required_order or (len(required) == 1 and not other)):
-            return f'"{{" {f" {_COMMA} ".join(required)} {_repeated(other, 0, None, 0) if other else ""} "}}"'
+            more = self._repeated(other, 0, None, 0) if other else ""
+            return f"{opener} {f' {self._comma} '.join(required)} {more} {closer}"
         in_any_order = self._lark.any_order(
             required,
             optional=list(members.values()),
-            separator=_COMMA,
-            closer='"}"',
+            separator=self._comma,
+            closer=closer,
             keeps_required_order=self._keeps_required_order,
             other=other,
             other_comes_late=not shape.is_opened,  # Or a small model makes up keys, and never gets to its own.
             at_least=shape.at_least,
             at_most=shape.at_most,
         )
-        return f'"{{" {in_any_order}'
+        return f"{opener} {in_any_order}"
 
     def _array(self, shape: Array) -> str:
         if shape.at_most == 0:
             return '"[" "]"'
         first = (shape.first or [shape.rest])[: shape.at_most]
         has_rest = shape.at_most is None or shape.at_most > len(first)
-        tail = _repeated(self.name(shape.rest), shape.at_least, shape.at_most, len(first)) if has_rest else ""
+        tail = self._repeated(self.name(shape.rest), shape.at_least, shape.at_most, len(first)) if has_rest else ""
         for index in reversed(range(len(first))):
-            items = self._lark.rule(f"{_COMMA if index else ''} {self.name(first[index])} {tail}")
+            items = self._lark.rule(f"{self._comma if index else ''} {self.name(first[index])} {tail}")
             tail = items if index < shape.at_least else f"{items}?"
         return f'"[" {tail} "]"'
 
-
-def _repeated(item: str, at_least: int, at_most: int | None, num_before: int) -> str:
-    """The items after the first few, each with its comma."""
-    if at_most == num_before:
-        return ""
-    return f"({_COMMA} {item}){{{max(at_least - num_before, 0)},{'' if at_most is None else at_most - num_before}}}"
+    def _repeated(self, item: str, at_least: int, at_most: int | None, num_before: int) -> str:
+        """The items after the first few, each with its comma."""
+        if at_most == num_before:
+            return ""
+        most = "" if at_most is None else at_most - num_before
+        return f"({self._comma} {item}){{{max(at_least - num_before, 0)},{most}}}"

@@ -12,7 +12,9 @@ from despina_backends.llm.grammar.json_values import Schema
 from despina_backends.llm.grammar.languages import read_language
 from despina_backends.llm.grammar.limits import GrammarError, blaming
 from despina_backends.llm.grammar.states import Edge, Function, Markers, State, Text
-from despina_backends.llm.parsers.tool_parsers import EMULATED, TOOL_PARSERS, ToolParser
+from despina_backends.llm.parsers.calls import call_edges
+from despina_backends.llm.parsers.formats import EMULATED, TOOL_FORMATS
+from despina_backends.llm.parsers.tool_format import ToolFormat
 from despina_wire.base import Record
 from despina_wire.requests import Tool
 from despina_wire.sampling import OWN_NAMES, Constraint, FieldNames
@@ -33,7 +35,7 @@ class Thinking(Record, kw_only=True):
 
 class ReplyFormat(Record, kw_only=True):
     tool_parser: str = msgspec.field(default=EMULATED, name="dialect")
-    """A key of `TOOL_PARSERS`."""
+    """A key of `TOOL_FORMATS`."""
     thinking: Thinking | None = None
     tools: list[Tool] = []
     must_call: bool = False
@@ -46,17 +48,20 @@ class ReplyFormat(Record, kw_only=True):
     names: FieldNames = OWN_NAMES
 
     @property
-    def thinking_markers(self) -> tuple[str, ...]:
-        return (self.thinking.start, self.thinking.end) if self.thinking else ()
+    def tool_format(self) -> ToolFormat:
+        return TOOL_FORMATS[self.tool_parser]
 
     @property
-    def parser(self) -> ToolParser:
-        return TOOL_PARSERS[self.tool_parser]
+    def markers(self) -> str:
+        """The texts that its parser looks for. The special tokens in them are not hidden from it."""
+        thinking = (self.thinking.start, self.thinking.end) if self.thinking else ()
+        own = (self.tool_format.markers,) if self.needs_grammar else self.tool_format.answer_tags
+        return "\0".join([*thinking, *own])
 
     @property
     def needs_grammar(self) -> bool:
         constrains_answer = self.schema is not None or self.constraint is not None
-        return bool(self.tools or self.ends_at_a_call or constrains_answer or self.parser.answer_marker)
+        return bool(self.tools or self.ends_at_a_call or constrains_answer or self.tool_format.answer_marker)
 
 
 def first_state(reply_format: ReplyFormat) -> State:
@@ -73,26 +78,27 @@ def first_state(reply_format: ReplyFormat) -> State:
 
 
 def _body(reply_format: ReplyFormat) -> State:
-    tool_parser, reader = reply_format.parser, SchemaReader()
+    form, reader = reply_format.tool_format, SchemaReader()
     functions = [_function(tool, reader, reply_format.names.tools) for tool in reply_format.tools]
     with blaming(reply_format.names.tools):
-        calls = tool_parser.calls(functions, reply_format.many_calls) if functions else {}
+        calls = call_edges(form, functions, reply_format.many_calls, reader.budget) if functions else {}
     if reply_format.must_call:
-        # What leads to prose, such as a preamble, could put the call off forever.
-        return Markers({marker: edge for marker, edge in calls.items() if not isinstance(edge.target, Text)})
+        # A preamble could put the call off forever.
+        return Markers({marker: edge for marker, edge in calls.items() if marker != form.preamble_marker})
     answer = _answer(reply_format, reader)
-    if tool_parser.answer_marker:
-        return Markers(calls | {tool_parser.answer_marker: Edge(answer)})
+    if form.answer_marker:
+        return Markers(calls | {form.answer_marker: Edge(answer)})
+    tags = dict.fromkeys(form.answer_tags, Edge(answer))
     if answer.value is None and answer.language is None:
-        answer.edges = dict(calls)
+        answer.edges = calls | tags
         if reply_format.ends_at_a_call:
-            answer.edges = dict.fromkeys(tool_parser.calls([], False), Edge(Markers(may_end=True)))
+            answer.edges = dict.fromkeys(call_edges(form, [], False, reader.budget), Edge(Markers(may_end=True))) | tags
         # A model whose reasoning the budget cut short may still write the end marker later.
         if reply_format.thinking and reply_format.thinking.budget is not None:
             answer.edges[reply_format.thinking.end] = Edge(answer)
         return answer
     # The grammar's lexer does not backtrack, so it cannot tell a call in bare JSON from the answer.
-    calls = {marker: edge for marker, edge in calls.items() if not marker.startswith("{")}
+    calls = {marker: edge for marker, edge in calls.items() if not marker.startswith("{")} | tags
     return Markers(calls, answer) if calls or reply_format.thinking else answer
 
 

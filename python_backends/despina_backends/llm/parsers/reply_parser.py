@@ -1,19 +1,49 @@
 """Run a reply's state machine over its text as it streams, and give the reasoning, the answer and the tool calls."""
 
-import json
-import re
 from collections.abc import Callable
 
 from despina_backends.llm.detokenizer import StopMatcher
-from despina_backends.llm.grammar.states import Arguments, Edge, Markers, State, Text
+from despina_backends.llm.grammar.checks import AsJson, RepeatCheck
+from despina_backends.llm.grammar.lark import ByteMatcher
+from despina_backends.llm.grammar.notation import JsonReader, escaped
+from despina_backends.llm.grammar.states import Arguments, BareValue, Edge, Markers, State, Text
 from despina_wire.events import CallDelta, Delta
 
-_JSON_STRUCTURE = re.compile(r'[{}"\\]')
 _MAX_GAP = 8
 
 
+class _BareReader:
+    """Reads a `BareValue` as JSON. It holds text back for as long as that may be a value of another type."""
+
+    def __init__(self, state: BareValue) -> None:
+        self._state = state
+        self._end = StopMatcher([state.end])
+        self._others = state.others and state.others.fork()
+        self._held = ['"']
+        self.rest: str | None = None
+
+    def read(self, text: str) -> str:
+        text = self._end.add(text)
+        self._held.append(text)
+        self.rest = self._end.rest if self._end.matched else None
+        if self._others and self._others.accepts(text.encode()):
+            self._others.advance(text.encode())
+            if self.rest is None:
+                return ""
+            if other := self._as_other(self._others):
+                return other
+        (quote, *pieces), self._held, self._others = self._held, [""], None
+        return quote + escaped("".join(pieces)) + ("" if self.rest is None else '"')
+
+    def _as_other(self, others: ByteMatcher) -> str:
+        if not others.accepts(self._state.end.encode(), as_end=True):
+            return ""
+        value = JsonReader(self._state.notation, self._state.end).read("".join(self._held[1:]))
+        return value if RepeatCheck(self._state.value, others, AsJson()).allows(value.encode()) else ""
+
+
 class ReplyParser:
-    """Holds back only a marker's length and trailing whitespace. How the text is split makes no difference."""
+    """Holds back little but a marker's length and trailing whitespace. How the text is split makes no difference."""
 
     def __init__(self, state: State, new_id: Callable[[], str]) -> None:
         self._new_id = new_id
@@ -38,7 +68,7 @@ class ReplyParser:
                     text = self._read_text(self.state, text, out)
                 case Markers():
                     text = self._read_marker(self.state, text, out)
-                case Arguments():
+                case Arguments() | BareValue():
                     text = self._read_arguments(self.state, text, out)
             if self.state is not before:
                 self.first_text = text
@@ -46,7 +76,7 @@ class ReplyParser:
     def flush(self, out: Delta) -> None:
         """Release what was held in case it began a marker, and the whitespace that is all of a cut-off reasoning."""
         if isinstance(self.state, Markers) and self.state.otherwise and not self.num_calls:
-            self.add(self._fall_back(self.state.otherwise, out), out)
+            self.add(self._fall_back(self.state.otherwise), out)
         if isinstance(self.state, Text) and self.state.channel in ("answer", "reasoning"):
             self._write(self.state, self._markers.flush(), out)
             if self.state.channel == "answer" and not self._trims_start:
@@ -60,7 +90,10 @@ class ReplyParser:
         self._held = ""
         self._spaces: list[str] = []
         self._markers = StopMatcher(state.edges if isinstance(state, Text) else ())
-        self._depth, self._in_string, self._escaped_at = 0, False, -1
+        if isinstance(state, Arguments):
+            self._reader: JsonReader | _BareReader = JsonReader(state.notation, state.end)
+        elif isinstance(state, BareValue):
+            self._reader = _BareReader(state)
 
     def _follow(self, edge: Edge, out: Delta) -> None:
         if edge.call:
@@ -72,29 +105,24 @@ class ReplyParser:
     def _read_marker(self, state: Markers, text: str, out: Delta) -> str:
         self._held += text
         start = self._held if _is_verbatim(state.otherwise) else self._held[:_MAX_GAP].lstrip() + self._held[_MAX_GAP:]
-        for marker, edge in state.edges.items():
-            if start.startswith(marker):
-                self._follow(edge, out)
-                return start[len(marker) :]
-        if not start or any(marker.startswith(start) for marker in state.edges):
+        if not start or any(marker != start and marker.startswith(start) for marker in state.edges):
             return ""
+        if marker := max(filter(start.startswith, state.edges), key=len, default=""):
+            self._follow(state.edges[marker], out)
+            return start[len(marker) :]
         if state.otherwise is None:
             raise ValueError("The reply left its grammar.")
-        return self._fall_back(state.otherwise, out)
+        return self._fall_back(state.otherwise)
 
-    def _fall_back(self, state: State, out: Delta) -> str:
+    def _fall_back(self, state: State) -> str:
         held = self._held
         self._enter(state, trims_start=self._trims_start)
-        if isinstance(state, Text) and state.channel == "string":
-            self._write_arguments('"', out)
         return held
 
     def _read_text(self, state: Text, text: str, out: Delta) -> str:
         self._write(state, self._markers.add(text), out)
         if self._markers.matched is None:
             return ""
-        if state.channel == "string":
-            self._write_arguments('"', out)
         rest = self._markers.rest
         self._follow(state.edges[self._markers.matched], out)
         return rest
@@ -105,9 +133,7 @@ class ReplyParser:
                 out.text += self._trimmed(text, state)
             case "reasoning":
                 out.reasoning += self._trimmed(text, state)
-            case "string":
-                self._write_arguments(json.dumps(text, ensure_ascii=False)[1:-1], out)
-            case "arguments":
+            case "key":
                 self._write_arguments(text, out)
 
     def _trimmed(self, text: str, state: Text) -> str:
@@ -121,24 +147,12 @@ class ReplyParser:
         spaces, self._spaces = self._spaces, [text[len(body) :]]
         return "".join(spaces) + body
 
-    def _read_arguments(self, state: Arguments, text: str, out: Delta) -> str:
-        text = text if self._depth else text.lstrip()
-        for match in _JSON_STRUCTURE.finditer(text):
-            if match.start() == self._escaped_at:
-                continue
-            if match[0] == "\\":
-                self._escaped_at = match.end()
-            elif match[0] == '"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if match[0] == "{" else -1
-                if not self._depth:
-                    self._write_arguments(text[: match.end()], out)
-                    self._enter(state.then, trims_start=True)
-                    return text[match.end() :]
-        self._escaped_at -= len(text)
-        self._write_arguments(text, out)
-        return ""
+    def _read_arguments(self, state: Arguments | BareValue, text: str, out: Delta) -> str:
+        self._write_arguments(self._reader.read(text), out)
+        if (rest := self._reader.rest) is None:
+            return ""
+        self._enter(state.then, trims_start=True)
+        return rest
 
     def _write_arguments(self, text: str, out: Delta) -> None:
         if text and out.calls:

@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from despina_backends.llm.parsers.formats import TOOL_FORMATS
 from despina_backends.llm.parsers.reply_format import ReplyFormat, Thinking, first_state
 from despina_backends.llm.parsers.reply_parser import ReplyParser
-from despina_backends.llm.parsers.tool_parsers import TOOL_PARSERS
 from despina_wire.events import Delta
 from despina_wire.requests import Tool
 from support.templates import ARGUMENTS, CLOCK, REPLIES, WEATHER
 
 
 def format_of(tool_parser, state="unopened", tools=(WEATHER, CLOCK)):
-    start, end = TOOL_PARSERS[tool_parser].thinking_markers or ("<think>", "</think>")
+    start, end = TOOL_FORMATS[tool_parser].thinking_markers or ("<think>", "</think>")
     thinking = Thinking(start=start, end=end, state=state)
     return ReplyFormat(tool_parser=tool_parser, thinking=thinking, tools=[Tool(**tool) for tool in tools])
 
