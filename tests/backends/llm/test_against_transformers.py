@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from quality import PROSE, divergence
-from support.checkpoints import DEFAULT, ON_GRAPH, ON_TORCH, load_reference, reference_greedy, reference_logprobs
+from support.checkpoints import DEFAULT, ON_TORCH, load_reference, reference_greedy, reference_logprobs
 from support.engines import Run, running_engine
 
 NEW_TOKENS = 20
 GREEDY = {"max_tokens": NEW_TOKENS, "ignore_eos": True}
+ON_EITHER = ("llama", "qwen2", "smollm3", "gemma2", "gemma3_text", "ministral3", "gpt_oss")
+"""These cover what differs with no kernels. models/test_families.py has every family."""
 
 
 @pytest.fixture(params=["kernels", "no kernels"])
@@ -18,7 +20,7 @@ def operators(request, monkeypatch):
     monkeypatch.setenv("DESPINA_KERNELS", "off" if request.param == "no kernels" else "")
 
 
-@pytest.fixture(scope="module", params=["smollm2", *ON_GRAPH, *ON_TORCH])
+@pytest.fixture(scope="module", params=["smollm2", *ON_EITHER, *ON_TORCH])
 def case(request, small, tiny, tokenizer):
     folder = small.folder if request.param == "smollm2" else tiny(request.param)
     words = tokenizer.encode(PROSE.read_text()).ids

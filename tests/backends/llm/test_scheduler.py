@@ -212,6 +212,23 @@ def test_a_recurrent_state_is_resumed_only_where_it_was_kept_and_takes_no_draft(
     assert rig.step() == {sequence: 1}
 
 
+def test_large_states_are_kept_only_where_prompts_have_branched():
+    rig = Rig(kinds=("full", "recurrent"))
+    rig.kv_cache._snapshot_spacing = 1000
+    for tail in (1, 2):
+        assert rig.cached([*range(50), 3]) == 0
+        rig.add([*range(50), *[tail] * 60], new_tokens=40)
+        rig.drain()
+    assert rig.cached([*range(50), 3]) == 48
+    assert len(rig.stores[1].pages) == 1 + 2 * 2  # And near each prompt's end, and at each reply's.
+
+
+def test_no_chunk_ends_within_an_unbroken_run():
+    rig = Rig(step_tokens=32)
+    rig.add(range(100), unbroken=[range(20, 70)])
+    assert [len(chunk.token_ids) for _, chunk in rig.scheduler.schedule()] == [70]
+
+
 def test_when_memory_shrinks_idle_prefixes_go_first_and_then_a_sequence_waits_and_resumes():
     rig = Rig(step_tokens=100)
     rig.add([1] * 64)

@@ -28,7 +28,10 @@ def places(runs_on):
     return [(part.name, part.runner, part.precision, part.note) for part in runs_on]
 
 
-@pytest.mark.parametrize("kind", ["smollm2", *ON_GRAPH])
+@pytest.mark.parametrize(
+    "kind",
+    ["smollm2", "gpt_oss", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ON_GRAPH if kind != "gpt_oss")],
+)
 def test_the_standard_decoder_drives_the_engine_to_the_same_tokens(exports_in_fp32, small, tiny, tokenizer, kind):
     folder, words = small.folder if kind == "smollm2" else tiny(kind), tokenizer.encode(PROSE.read_text()).ids
     prompts, model = [words[:1], words[10:15], words[100:137], words[100:120] + words[300:350]], load_reference(folder)

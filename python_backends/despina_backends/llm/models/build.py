@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.block_pool import BLOCK_TOKENS
@@ -79,8 +78,7 @@ class DecoderBuilder:
         source, mixers = self._source, emitter.mixers
         for file, name in [(EMBEDDINGS_FILE, "embed_tokens"), (LAYER_EMBEDDINGS_FILE, "embed_tokens_per_layer")]:
             if source.has(f"model.{name}"):
-                table = source.stored(f"model.{name}.weight")
-                np.save(folder / file, (table.view(torch.uint16) if table.dtype == torch.bfloat16 else table).numpy())
+                source.save_table(f"model.{name}.weight", folder / file, parts.precision == "fp32")
         names = [f"model.layers.{layer}.self_attn" for layer in range(source.config.num_hidden_layers)]
         first = next(mixers.settings(name, layer) for layer, name in enumerate(names) if source.has(name))
         shape = DecoderShape(

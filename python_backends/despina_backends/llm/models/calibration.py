@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import logging
 
 from despina_backends.llm.models.source import DecoderSource, gates_first
 from despina_backends.llm.tokenizer import load_tokenizer
@@ -23,6 +24,7 @@ def input_powers(source: DecoderSource, progress: Progress) -> dict[str, Floats]
 
     transformers' decoder runs with no matrix in memory. Each reads its own as it is needed, and drops it again.
     """
+    logging.set_verbosity_error()  # Its advice on faster kernels is not about ours.
     model = source.weightless_model()
     powers, layers = {}, iter(progress(range(len(model.layers))))
     next(layers)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
+from despina_backends.core.quantized.config import read_quantization
 from despina_backends.llm.models.config import choose_context_length
 from despina_backends.llm.models.families import has_export, has_graph
 from despina_backends.llm.models.shapes import capacity_for
@@ -90,4 +91,6 @@ def tries_export(checkpoint: Checkpoint, placement: Placement, *, has_lora: bool
     """Whether a decoder on a device tries its export before torch."""
     config = checkpoint.read("config.json")
     why_no_graph = "" if has_export(config) else f"a '{config.get('model_type')}' model has no graph"
+    if read_quantization(config) and not (why_no_graph or placement.demands_tensorrt):
+        why_no_graph = "a graph would widen its quantized weights"
     return placement.tries_export_before_torch(why_no_graph, has_lora)

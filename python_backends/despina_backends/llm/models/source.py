@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from transformers import AutoConfig, AutoModel
 from despina_backends.core.checkpoint import Checkpoint, plain_name, scaled_length
 from despina_backends.llm.models.families import FAMILIES, Family, image_layer_types
 from despina_backends.runtime.emit.attention import Rope
-from despina_backends.runtime.emit.matrix import Matrix, joined
+from despina_backends.runtime.emit.matrix import Matrix, dequantized, joined
 from despina_backends.runtime.emit.torch_io import Weights
 
 HEAD_LAYER = "mtp.layers.0"
 """The layer of a checkpoint's own multi-token head."""
+_TABLE_ROWS = 1024
 
 
 class DecoderSource(Weights):
@@ -88,6 +90,18 @@ class DecoderSource(Weights):
             for each in names
         ]
         return joined([_checked(stack, part, (shape[0] // len(parts), shape[1])) for part in parts])
+
+    def save_table(self, name: str, path: Path, is_exact: bool) -> None:
+        """In its stored type, where uint16 stands for bfloat16. Codes become float16 unless they must be exact."""
+        if not self._find(name).is_quantized:
+            table = self.stored(name)
+            np.save(path, (table.view(torch.uint16) if table.dtype == torch.bfloat16 else table).numpy())
+            return
+        codes = self.matrix(name)
+        rows = np.lib.format.open_memmap(path, "w+", np.float32 if is_exact else np.float16, codes.shape)
+        for first in range(0, len(rows), _TABLE_ROWS):
+            rows[first : first + _TABLE_ROWS] = dequantized(codes[first : first + _TABLE_ROWS])
+        rows.flush()
 
     def layer_type(self, layer: int) -> str:
         if types := self.setting("layer_types"):

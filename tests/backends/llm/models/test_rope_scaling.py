@@ -92,9 +92,10 @@ def test_dynamic_scaling_follows_each_sequence_whatever_is_cached_or_runs_beside
         assert_scores(Run(engine, WORDS, max_tokens=0, prompt_logprobs=0), load_reference(tmp_path), WORDS)
 
 
-def test_longrope_takes_its_long_factors_for_all_of_a_sequence_that_is_or_grows_long(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"runner": "torch"}])
+def test_longrope_takes_its_long_factors_for_all_of_a_sequence_that_is_or_grows_long(tmp_path, options):
     model, prompts = scaled(tmp_path, "llama", LONGROPE, 128), [WORDS, WORDS[:25], WORDS[:5]]
-    with running_engine(tmp_path, step_tokens=24) as engine:
+    with running_engine(tmp_path, precision="fp32", step_tokens=24, **options) as engine:
         runs = [Run(engine, prompt, max_tokens=16, ignore_eos=True) for prompt in prompts]
         assert [run.token_ids() for run in runs] == [reference_greedy(model, p, 16, use_cache=False) for p in prompts]
         assert Run(engine, WORDS[:90], max_tokens=1).usage.cached_tokens == 89
