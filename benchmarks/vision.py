@@ -27,7 +27,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.machine import usable_cores
-from despina_backends.vision.processors import load_processor
+from despina_backends.vision.families import load_processor
 
 QUESTION = "Describe this picture."
 REPLY_TOKENS = 40

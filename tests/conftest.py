@@ -69,7 +69,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
     """The same, for a vision-language model."""
-    from support.vision import write_tiny_vlm
+    from support.vision_checkpoints import write_tiny_vlm
 
     return cache(lambda kind: write_tiny_vlm(kind, tmp_path_factory.mktemp("tiny") / kind))
 

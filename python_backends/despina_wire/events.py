@@ -116,6 +116,8 @@ class Described(BaseEvent, tag="described"):
     more_jobs: list[str] = []
     runs_on: list[RunsOn] = []
     max_sequences: int = 0
+    why_no_images: str = ""
+    """Set for a vision model that is served for text alone."""
 
     @classmethod
     def of(cls, context_length: int, main: RunsOn) -> "Described":

@@ -1,18 +1,29 @@
-"""Tiny random vision-language models, their three stages' engines with no Triton, and transformers' results."""
+"""A vision-language model's three stages' engines with no Triton, and transformers' results."""
 
-import json
+import sys
 from contextlib import contextmanager
+from importlib import import_module
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    Gemma3Processor,
+    Idefics3Processor,
+)
+from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.lfm2_vl.processing_lfm2_vl import Lfm2VlProcessor
+from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
+from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.kind import PromptOptions
 from despina_backends.vision.engine import VisionEngine
 from despina_backends.vision.input_processor import VisionInputProcessor
@@ -26,79 +37,6 @@ from support.media import saved
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
-
-_QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-_QWEN_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{% if part.type == 'text' %}{{ part.text }}{% elif m.role == 'user' %}"
-    "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-_PARTS_ONLY_TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {% for part in m.content %}{% if part['type'] == 'text' %}{{ part.text }}"
-    "{% elif part['type'] == 'image' %}<image>{% endif %}{% endfor %}<end_of_utterance>\n{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
-_TEXT = {
-    "vocab_size": 49344,
-    "hidden_size": 64,
-    "intermediate_size": 112,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "max_position_embeddings": 1024,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 2,
-}
-_VISION_CONFIGS = {
-    # As in the larger SmolVLM, the patches leave a remainder, and their number is no power of two.
-    "smolvlm": {
-        "hidden_size": 48,
-        "intermediate_size": 80,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 3,
-        "image_size": 88,
-        "patch_size": 14,
-    },
-    "qwen2_vl": {"depth": 2, "num_heads": 3, "embed_dim": 48, "hidden_size": 64},
-    "qwen2_5_vl": {"fullatt_block_indexes": [1], "tokens_per_second": 2},
-    "qwen3_vl": {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 25, "patch_size": 16},
-}
-_LATER_QWEN_VISION = {"depth": 3, "num_heads": 3, "hidden_size": 48, "intermediate_size": 80, "out_hidden_size": 64}
-
-
-def write_tiny_vlm(kind, folder):
-    """With SmolVLM's tokenizer."""
-    tokenizer = Tokenizer.from_file(str(find_checkpoint(SMOLVLM).folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(_QWEN_TOKENS)
-    if kind == "smolvlm":
-        settings = {
-            "text_config": _TEXT | {"model_type": "llama"},
-            "vision_config": _VISION_CONFIGS[kind],
-            "scale_factor": 3,
-        }
-        settings |= {"image_token_id": tokenizer.token_to_id("<image>"), "pad_token_id": 2}
-        processor = Idefics3ImageProcessorPil(size={"longest_edge": 264}, max_image_size={"longest_edge": 88})
-    else:
-        names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
-        settings = dict(zip(names, map(tokenizer.token_to_id, _QWEN_TOKENS), strict=True))
-        rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
-        settings["text_config"] = _TEXT | {"rope_parameters": rope} | ({"head_dim": 32} if kind == "qwen3_vl" else {})
-        settings["vision_config"] = _VISION_CONFIGS[kind] | ({} if kind == "qwen2_vl" else _LATER_QWEN_VISION)
-        settings["tie_word_embeddings"] = kind == "qwen2_vl"
-        processor = Qwen2VLImageProcessorPil(patch_size=_VISION_CONFIGS[kind].get("patch_size", 14), max_pixels=60_000)
-    torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **settings))
-    for parameter in model.parameters():  # Large enough for positions to matter, and with no norm left at one.
-        parameter.data += torch.randn_like(parameter) * (0.2 if parameter.ndim <= 2 else 0.03)
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    template = _PARTS_ONLY_TEMPLATE if kind == "smolvlm" else _QWEN_TEMPLATE
-    told = {"chat_template": template, "eos_token": "<|im_end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(told))
-    return folder
 
 
 def noise(width, height, seed=0):
@@ -173,24 +111,96 @@ def _rendered(tokenizer, parts):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
 
+def _images(parts):
+    return [part for part in parts if not isinstance(part, str)]
+
+
+def _expanded(folder, parts, placeholder, replacements):
+    """For the processors that need torchvision, whose two halves are joined here."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    first, *others = _rendered(tokenizer, parts).split(placeholder)
+    text = first + "".join(new + after for new, after in zip(replacements, others, strict=True))
+    token_ids = tokenizer(text, return_tensors="pt")["input_ids"]
+    return {"input_ids": token_ids, "mm_token_type_ids": (token_ids == tokenizer.vocab[placeholder]).int()}
+
+
+def _without_torchvision(module):
+    """A module of transformers' that imports torchvision, for those of its parts that do not use it."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("torchvision", "torchvision.transforms", "torchvision.transforms.v2"):
+            patch.setitem(sys.modules, name, MagicMock())
+        return import_module(f"transformers.models.{module}")
+
+
 def smolvlm_inputs(folder, parts, **options):
     config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     side = config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor
     processor = Idefics3Processor(Idefics3ImageProcessorPil.from_pretrained(folder), tokenizer, side * side)
-    images = [part for part in parts if not isinstance(part, str)]
-    return dict(processor([images], _rendered(tokenizer, parts), return_tensors="pt", **options))
+    return dict(processor([_images(parts)], _rendered(tokenizer, parts), return_tensors="pt", **options))
 
 
 def qwen_inputs(folder, parts, **options):
-    """Qwen's whole processor needs torchvision, so this joins its two halves."""
-    tokenizer, pad = AutoTokenizer.from_pretrained(folder), "<|image_pad|>"
-    images = [part for part in parts if not isinstance(part, str)]
-    inputs = dict(Qwen2VLImageProcessorPil.from_pretrained(folder)(images, return_tensors="pt", **options))
-    first, *others = _rendered(tokenizer, parts).split(pad)
-    counts = (inputs["image_grid_thw"].prod(-1) // 4).tolist()
-    text = first + "".join(pad * count + after for count, after in zip(counts, others, strict=True))
-    token_ids = tokenizer(text, return_tensors="pt")["input_ids"]
-    return inputs | {"input_ids": token_ids, "mm_token_type_ids": (token_ids == tokenizer.vocab[pad]).int()}
+    inputs = dict(Qwen2VLImageProcessorPil.from_pretrained(folder)(_images(parts), return_tensors="pt", **options))
+    counts, pad = (inputs["image_grid_thw"].prod(-1) // 4).tolist(), "<|image_pad|>"
+    return inputs | _expanded(folder, parts, pad, [pad * count for count in counts])
+
+
+def gemma3_inputs(folder, parts, **options):
+    tokens = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = AutoTokenizer.from_pretrained(folder, extra_special_tokens=tokens)
+    count = AutoConfig.from_pretrained(folder).mm_tokens_per_image
+    processor = Gemma3Processor(Gemma3ImageProcessorPil.from_pretrained(folder), tokenizer, image_seq_length=count)
+    return dict(processor([_images(parts)], _rendered(tokenizer, parts), return_tensors="pt", **options))
+
+
+def gemma4_inputs(folder, parts, **options):
+    inputs = dict(Gemma4ImageProcessorPil.from_pretrained(folder)(_images(parts), return_tensors="pt", **options))
+    texts = [f"<|image>{'<|image|>' * int(count)}<image|>" for count in inputs.pop("num_soft_tokens_per_image")]
+    return inputs | _expanded(folder, parts, "<|image|>", texts)
+
+
+def mistral3_inputs(folder, parts, **options):
+    tokenizer, module = AutoTokenizer.from_pretrained(folder), _without_torchvision("pixtral.processing_pixtral")
+    processor = module.PixtralProcessor(PixtralImageProcessorPil.from_pretrained(folder), tokenizer, 14, 2)
+    return dict(processor(_images(parts), _rendered(tokenizer, parts), return_tensors="pt", **options))
+
+
+def lfm2_inputs(folder, parts, **options):
+    """Its image processor has no form for Pillow. So its layout, patches and tokens are taken, and Pillow resizes."""
+    module = _without_torchvision("lfm2_vl.image_processing_lfm2_vl")
+    layout = object.__new__(module.Lfm2VlImageProcessor)
+    vars(layout).update(Checkpoint(folder).read("preprocessor_config.json") | options)
+    names = "downsample_factor min_tiles max_tiles min_image_tokens max_image_tokens encoder_patch_size tile_size"
+    settings = {name: getattr(layout, name) for name in [*names.split(), "max_pixels_tolerance"]}
+    processor = MagicMock(image_token="<image>", image_thumbnail_token="<|img_thumbnail|>")
+    processor.image_start_token, processor.image_end_token = "<|image_start|>", "<|image_end|>"
+    side, crops, texts = layout.tile_size, [], []
+
+    def resized(image, *size):
+        return torch.tensor(np.array(image.resize(size, layout.resample))).permute(2, 0, 1)[None] / 127.5 - 1
+
+    for image in _images(parts):
+        splits, rows, columns, height, width = layout._get_split_layout(image.height, image.width, **settings)
+        if splits:
+            crops += module.split_to_tiles(resized(image, columns * side, rows * side), rows, columns)[0].split(1)
+        crops.append(resized(image, width, height))
+        counts = (side // 32) ** 2, height * width // 32**2
+        texts.append(Lfm2VlProcessor._build_image_tokens(processor, rows, columns, *counts, True, True))
+    patches = [module.convert_image_to_patches(crop, 16) for crop in crops]
+    padded, masks = zip(*(module.pad_along_first_dim(each, 256) for each in patches), strict=True)
+    return {
+        "input_ids": _expanded(folder, parts, "<image>", texts)["input_ids"],
+        "pixel_values": torch.cat(padded),
+        "pixel_attention_mask": torch.stack(masks),
+        "spatial_shapes": torch.tensor([crop.shape[2:] for crop in crops]) // 16,
+    }
+
+
+def reference_inputs(folder, parts, **options):
+    """What the model's own processor makes of a user's message."""
+    makers = {"smolvlm": smolvlm_inputs, "gemma3": gemma3_inputs, "gemma4": gemma4_inputs}
+    makers |= {"mistral3": mistral3_inputs, "lfm2_vl": lfm2_inputs}
+    return makers.get(Checkpoint(folder).read("config.json")["model_type"], qwen_inputs)(folder, parts, **options)
 
 
 @torch.inference_mode()

@@ -98,7 +98,9 @@ class Gateway:
         if vision_models and name in _ALIASES:
             return vision_models[0]
         remedy = f"use {', '.join(each.id for each in vision_models)}" if vision_models else "no served model does"
-        message = f"The model '{model.id}' does not take images or video, as in '{param}'; {remedy}."
+        cause = model.description and model.description.why_no_images
+        since = f", since {cause}" if cause else ""
+        message = f"The model '{model.id}' does not take images or video, as in '{param}'{since}; {remedy}."
         raise RequestError(message, param)
 
     async def find_image_model(self, name: str, modalities: object) -> ServedModel | None:

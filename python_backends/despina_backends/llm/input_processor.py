@@ -76,17 +76,20 @@ def _ids(tokenizer: Tokenizer, *tokens: str | None) -> list[int]:
     return [token_id for token in tokens if token and (token_id := tokenizer.token_to_id(token)) is not None]
 
 
-def refuse_attachments(request: ChatRequest, *kinds: str) -> None:
+def refuse_attachments(request: ChatRequest, *kinds: str, cause: str = "") -> None:
     for message in request.messages:
         for each in message.attachments:
             if each.kind in kinds:
-                raise RequestError(f"This model takes no {each.kind}, as in '{each.param}'.", each.param)
+                since = cause and f", since {cause}"
+                raise RequestError(f"This model takes no {each.kind}, as in '{each.param}'{since}.", each.param)
 
 
 class BaseInputProcessor(ABC):
     """What decoder-only and encoder-decoder models share: the limits on a prompt, and its truncation."""
 
     can_chat = False
+    why_no_images = ""
+    """As in `Described`."""
 
     def __init__(self, vocabulary: Vocabulary, affixes: Affixes, vocab_size: int, context_length: int) -> None:
         self._vocabulary = vocabulary
@@ -136,7 +139,7 @@ class BaseInputProcessor(ABC):
 
 
 class InputProcessor(BaseInputProcessor):
-    def __init__(self, options: PromptOptions) -> None:
+    def __init__(self, options: PromptOptions, why_no_images: str = "") -> None:
         checkpoint = find_checkpoint(options.checkpoint)
         tokenizer = load_tokenizer(checkpoint)
         vocab_size = max(tokenizer.get_vocab_size(), checkpoint.text_config().get("vocab_size", 0))
@@ -145,6 +148,7 @@ class InputProcessor(BaseInputProcessor):
         self._encoder = ChatEncoder(tokenizer)
         self._renderer = ChatRenderer(checkpoint, self._encoder.escape, options.trust_request_chat_template)
         self.can_chat = self._renderer.has_template or options.trust_request_chat_template
+        self.why_no_images = why_no_images
         self._infill = _Infill.of(tokenizer)
 
     def task(self, request: ChatRequest | CompletionRequest) -> Task:
@@ -171,7 +175,8 @@ class InputProcessor(BaseInputProcessor):
         return self._chat_task(request)
 
     def _chat_task(self, request: ChatRequest) -> Task:
-        refuse_attachments(request, "image", "video", "audio")
+        refuse_attachments(request, "image", "video", cause=self.why_no_images)
+        refuse_attachments(request, "audio")
         if request.mm_processor_kwargs:
             raise RequestError("'mm_processor_kwargs' is for models that take images.", "mm_processor_kwargs")
         return self._rendered_task(request, self._renderer.render(request))

@@ -32,7 +32,8 @@ class PromptEngine(Engine[RawRequest]):
         self._videos = self._add_pool(WorkerPool("video"))  # Even a small file may take seconds to decode.
 
     def describe(self) -> Described:
-        return Described(0, "", "", lacks_jobs=[] if self._processor.can_chat else ["chat"])
+        lacks_jobs = [] if self._processor.can_chat else ["chat"]
+        return Described(0, "", "", lacks_jobs=lacks_jobs, why_no_images=self._processor.why_no_images)
 
     def submit(self, request: RawRequest, job: Job) -> None:
         self._admit(job, request.owner)

@@ -1,5 +1,7 @@
 """The first text stage: validates a request, and makes its token ids."""
 
+import sys
+
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import PromptOptions
@@ -14,10 +16,14 @@ class PromptStage(EngineStage[PromptOptions]):
     @staticmethod
     def load_engine(options: PromptOptions) -> PromptEngine:
         checkpoint = find_checkpoint(options.checkpoint)
-        if checkpoint.has_vision_encoder():
-            from despina_backends.vision.input_processor import VisionInputProcessor  # It imports Pillow and FFmpeg.
+        if "vision_config" in checkpoint.read("config.json"):
+            from despina_backends.vision.families import why_text_only  # These import Pillow and FFmpeg.
+            from despina_backends.vision.input_processor import VisionInputProcessor
 
-            return PromptEngine(VisionInputProcessor(checkpoint, options))
+            if not (cause := why_text_only(checkpoint)):
+                return PromptEngine(VisionInputProcessor(checkpoint, options))
+            print(f"despina: Serving {options.checkpoint} for text alone, since {cause}.", file=sys.stderr)
+            return PromptEngine(InputProcessor(options, cause))
         if not checkpoint.is_encoder_decoder():
             return PromptEngine(InputProcessor(options))
         from despina_backends.seq2seq.input_processor import Seq2SeqInputProcessor  # It imports torch.

@@ -20,7 +20,8 @@ from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.task import Task, Tile, check_task
 from despina_backends.media.image import MAX_SIDE, image_size
 from despina_backends.media.video import sample_frames
-from despina_backends.vision.processors import ProcessorKwargs, PromptReplacement, VisionProcessor, load_processor
+from despina_backends.vision.families import load_processor
+from despina_backends.vision.processors import ImageProcessor, PromptReplacement, VideoKwargs, VideoProcessor
 from despina_backends.vision.task import FramesItem, ImageItem, Size, VisionItem, VisionTask, task_fields
 from despina_wire.errors import RequestError, SetupError, context_exceeded
 from despina_wire.packing import Blob
@@ -42,27 +43,28 @@ class _AttachmentPlan:
 
 
 class _AttachmentPlanner:
-    def __init__(self, processor: VisionProcessor[Any]) -> None:
+    def __init__(self, processor: ImageProcessor[Any]) -> None:
         self._processor = processor
         self._videos: Cache[_AttachmentPlan] = Cache(_VIDEO_CACHE_BYTES)
 
-    def plan(self, attachment: Attachment, request: ChatRequest, kwargs: ProcessorKwargs) -> _AttachmentPlan:
+    def plan(self, attachment: Attachment, request: ChatRequest, kwargs: Any) -> _AttachmentPlan:
         if attachment.kind == "image":
             return self._image(attachment, request.resize_shape, kwargs)
         key = content_key(request.cache_salt, attachment.file.data, attachment.detail, request.resize_shape, kwargs)
         return self._videos.get(key) or self._video(key, attachment, request.resize_shape, kwargs)
 
-    def _image(self, attachment: Attachment, box: list[int], kwargs: ProcessorKwargs) -> _AttachmentPlan:
+    def _image(self, attachment: Attachment, box: list[int], kwargs: Any) -> _AttachmentPlan:
         param = attachment.param
         size = _within(image_size(attachment.file.data, param), box)
         planned = self._processor.image(size, attachment.detail, kwargs)
-        if max(planned.sizes[-1]) > MAX_SIDE:
+        if any(max(crop.size) > MAX_SIDE for crop in planned.crops):
             raise RequestError(f"The image in '{param}' is too narrow for its length.", param)
-        item = ImageItem(file=attachment.file, param=param, sizes=[size, *planned.sizes], tile_side=planned.tile_side)
+        item = ImageItem(file=attachment.file, param=param, sizes=[size, *planned.sizes], crops=planned.crops)
         return _AttachmentPlan(planned.replacement, [item])
 
-    def _video(self, key: bytes, attachment: Attachment, box: list[int], kwargs: ProcessorKwargs) -> _AttachmentPlan:
+    def _video(self, key: bytes, attachment: Attachment, box: list[int], kwargs: VideoKwargs) -> _AttachmentPlan:
         processor, detail = self._processor, attachment.detail
+        assert isinstance(processor, VideoProcessor), "no other has a placeholder for video"
         frames = sample_frames(
             attachment.file.data,
             attachment.param,
@@ -93,11 +95,13 @@ class VisionInputProcessor(InputProcessor):
         super().__init__(options)
         self._processor = load_processor(checkpoint)
         self._planner = _AttachmentPlanner(self._processor)
-        placeholders = set(self._processor.placeholders.values())
-        self._placeholder = re.compile("|".join(map(re.escape, placeholders)))
-        self._placeholder_ids = self._vocabulary.ids_of(placeholders)
-        if len(self._placeholder_ids) < len(placeholders):
-            raise SetupError(f"The tokenizer of {checkpoint.folder} has no special token for an image or a video.")
+        placeholders = self._processor.placeholders
+        # Only a special token is kept apart from what a user types.
+        self._kinds = {kind for kind, token in placeholders.items() if self._vocabulary.ids_of([token])}
+        self._tile_ids = self._vocabulary.ids_of(self._processor.tile_tokens)
+        if "image" not in self._kinds or not self._tile_ids:
+            raise SetupError(f"The tokenizer of {checkpoint.folder} has no special token for an image.")
+        self._placeholder = re.compile("|".join(re.escape(placeholders[kind]) for kind in self._kinds))
         # While the messages are rearranged, this and an index stand for an attachment in their text.
         self._mark = f"{secrets.randbelow(10**30):030}"
 
@@ -108,7 +112,7 @@ class VisionInputProcessor(InputProcessor):
         return task
 
     def _chat_task(self, request: ChatRequest) -> Task:
-        refuse_attachments(request, "audio")
+        refuse_attachments(request, *{"audio", "video"} - self._kinds)
         kwargs = self._processor.parse_kwargs(request.mm_processor_kwargs)
         if not request.has_attachment("image", "video"):
             return self._rendered_task(request, self._renderer.render(request))
@@ -153,9 +157,7 @@ class VisionInputProcessor(InputProcessor):
         messages = [marked(message) for message in request.messages]
         return self._renderer.render(structs.replace(request, messages=messages), in_parts), shown
 
-    def _plans(
-        self, attachments: list[Attachment], request: ChatRequest, kwargs: ProcessorKwargs
-    ) -> list[_AttachmentPlan]:
+    def _plans(self, attachments: list[Attachment], request: ChatRequest, kwargs: Any) -> list[_AttachmentPlan]:
         """Stop at the first attachment that does not fit, so that the rest are never opened."""
         plans, num_tokens, num_bytes = [], 0, 0
         for attachment in attachments:
@@ -171,7 +173,7 @@ class VisionInputProcessor(InputProcessor):
         return plans
 
     def _with_starts(self, tiles: list[Tile], token_ids: list[int]) -> list[Tile]:
-        positions = [index for index, token_id in enumerate(token_ids) if token_id in self._placeholder_ids]
+        positions = [index for index, token_id in enumerate(token_ids) if token_id in self._tile_ids]
         if len(positions) < sum(tile.rows * tile.columns for tile in tiles):
             message = "'truncate_prompt_tokens' would cut into an image or a video; leave that out instead."
             raise RequestError(message, "truncate_prompt_tokens")

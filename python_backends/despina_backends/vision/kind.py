@@ -6,7 +6,6 @@ from typing import Annotated
 from msgspec import Meta
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
-from despina_backends.core.hub import download, local_folder
 from despina_backends.core.kind import GIB, ModelKind, Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, stage_options
 from despina_backends.llm.kind import CHAT, GENERATE, PROMPT
@@ -22,7 +21,7 @@ class SeeOptions(DeviceOptions, kw_only=True):
 def vision_encoder_spec(checkpoint: Checkpoint) -> GraphSpec:
     return GraphSpec(
         name="vision_encoder",
-        format=3,
+        format=4,
         source=checkpoint.folder,
         config=checkpoint.read("config.json"),
         weights=checkpoint.weight_files(),
@@ -38,11 +37,18 @@ def _builder(checkpoint: Checkpoint) -> GraphBuilder:
     return VisionEncoderBuilder(checkpoint)
 
 
-def _download(source: str) -> Checkpoint:
-    from despina_backends.vision.processors import load_processor, require_family
+def takes_images(checkpoint: Checkpoint) -> bool:
+    """Any other model that has a vision encoder is of the chat kind."""
+    if not checkpoint.has_vision_encoder():
+        return False
+    from despina_backends.vision.families import why_text_only
 
-    folder = local_folder(source) or download(source, ["config.json"])
-    require_family(Checkpoint(folder), source)  # Before gigabytes are downloaded.
+    return not why_text_only(checkpoint)
+
+
+def _download(source: str) -> Checkpoint:
+    from despina_backends.vision.families import load_processor
+
     checkpoint = find_checkpoint(source)
     load_processor(checkpoint)
     return checkpoint
@@ -55,8 +61,9 @@ def _graph_specs(source: str, context_length: int | None) -> list[GraphSpec]:
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     from despina_backends.runtime.graph import prepare_graph
 
-    spec, options = vision_encoder_spec(_download(source)), stage_options(source, parameters, "see", SeeOptions)
-    prepared = CHAT.prepare(source, parameters)
+    options = stage_options(source, parameters, "see", SeeOptions)
+    prepared = CHAT.prepare(source, parameters)  # First, since it may refuse the model before it is downloaded.
+    spec = vision_encoder_spec(_download(source))
     prepared.include(prepare_graph(spec, place(options), shares_weights=True))
     return prepared
 
@@ -64,7 +71,7 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
 VISION = ModelKind(
     name="vision",
     description="vision models",
-    matches=Checkpoint.has_vision_encoder,
+    matches=takes_images,
     stages=(PROMPT, StageSpec("see", "despina_backends.stages.see:SeeStage", SeeOptions), GENERATE),
     jobs=(*CHAT.jobs, "vision"),
     extends=CHAT,

@@ -1,6 +1,6 @@
-"""Split an image into tiles, and a tile into the vision encoder's inputs, which build.py describes."""
+"""Split an image into crops, and a crop into the vision encoder's inputs, which build.py describes."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -11,7 +11,9 @@ from despina_backends.media.image import open_image
 from despina_backends.vision.task import FramesItem, VisionItem
 
 Pixels = NDArray[np.uint8]
-"""One tile, as [frames, height, width, 3]."""
+"""One crop, as [frames, height, width, 3]."""
+
+NUM_TAPS = {"bilinear": 4, "axial": 2}
 
 
 class VisionEncoderShape(msgspec.Struct, frozen=True):
@@ -24,22 +26,18 @@ class VisionEncoderShape(msgspec.Struct, frozen=True):
     has_rotary: bool = False
     window_side: int = 0
     """In patches, for the layers that attend within windows."""
+    table_form: Literal["bilinear", "antialiased", "axial"] | None = None
+    """A table of position embeddings is a square that is stretched over the crop, or has a part for each axis."""
     table_side: int = 0
-    """The side of a table of position embeddings that is interpolated over the tile."""
 
 
-def cut_tiles(item: VisionItem, resample: Image.Resampling) -> list[Pixels]:
+def cut_crops(item: VisionItem, resample: Image.Resampling) -> list[Pixels]:
     if isinstance(item, FramesItem):
         return [np.frombuffer(item.pixels.data, np.uint8).reshape(-1, item.size[1], item.size[0], 3)]
     image = open_image(item.file.data, item.param)
-    for size in item.sizes:
-        image = image if size == image.size else image.resize(size, resample)
-    whole, side = np.asarray(image)[None], item.tile_side
-    if not side:
-        return [whole]
-    corners = [(top, left) for top in range(0, image.height, side) for left in range(0, image.width, side)]
-    overview = np.asarray(image.resize((side, side), resample))[None]
-    return [*(whole[:, top : top + side, left : left + side] for top, left in corners), overview]
+    sources = [image := image if size == image.size else image.resize(size, resample) for size in item.sizes]
+    parts = (sources[crop.source].crop(crop.box) if crop.box else sources[crop.source] for crop in item.crops)
+    return [np.asarray(part.resize(crop.size, resample))[None] for part, crop in zip(parts, item.crops, strict=True)]
 
 
 def encoder_inputs(frames: NDArray[Any], shape: VisionEncoderShape) -> dict[str, NDArray[Any]]:
@@ -53,8 +51,8 @@ def encoder_inputs(frames: NDArray[Any], shape: VisionEncoderShape) -> dict[str,
         inputs["positions"] = positions.astype(np.float32)
     if shape.window_side:
         inputs |= _windows(positions, shape.window_side)
-    if shape.table_side:
-        inputs |= _taps(positions, shape.table_side)
+    if shape.table_form:
+        inputs |= _TABLE_READERS[shape.table_form](positions, shape.table_side)
     return inputs
 
 
@@ -73,9 +71,26 @@ def _windows(positions: NDArray[np.int64], side: int) -> dict[str, NDArray[Any]]
     return {"spread": spread, "is_patch": (spread >= 0).astype(np.int32), "collect": collect}
 
 
-def _taps(positions: NDArray[np.int64], side: int) -> dict[str, NDArray[Any]]:
-    """Bilinear interpolation's indices and weights, with the table's corners on the tile's."""
+def _bilinear(positions: NDArray[np.int64], side: int) -> dict[str, NDArray[Any]]:
+    """The table's corners are on the crop's."""
     exact = positions * (side - 1) / np.maximum(positions.max(0), 1)
     around = exact.astype(np.int64)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
     weights = (1 - np.abs(around - exact[:, None])).prod(-1)
     return {"taps": around.clip(max=side - 1) @ [side, 1], "tap_weights": weights[:, None].astype(np.float32)}
+
+
+def _antialiased(positions: NDArray[np.int64], side: int) -> dict[str, NDArray[Any]]:
+    """Bilinear too, but the edges meet, and where the table shrinks the filter widens with it."""
+    scales = side / (positions.max(0) + 1)
+    distances = np.abs(((positions + 0.5) * scales - 0.5)[..., None] - np.arange(side))  # [tokens, 2, side]
+    weights = (1 - distances / np.maximum(scales, 1)[:, None]).clip(min=0).astype(np.float32)
+    weights /= weights.sum(-1, keepdims=True)
+    return {"row_weights": (weights[:, 0, :, None] * weights[:, 1, None]).reshape(len(positions), -1)}
+
+
+def _axial(positions: NDArray[np.int64], side: int) -> dict[str, NDArray[Any]]:
+    """The sum of a column's embedding, from the first half of the table, and a row's, from the second."""
+    return {"taps": positions + np.array([side, 0]), "tap_weights": np.ones((len(positions), 1, 2), np.float32)}
+
+
+_TABLE_READERS = {"bilinear": _bilinear, "antialiased": _antialiased, "axial": _axial}

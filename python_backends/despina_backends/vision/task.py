@@ -1,17 +1,32 @@
 """The task that the prompt stage passes to the see stage: a language model's task, with its images and frames."""
 
+import math
 from typing import Annotated, Any
 
 from msgspec import Meta, structs
 
 from despina_backends.llm.task import Task
 from despina_backends.media.image import MAX_PIXELS, MAX_SIDE
-from despina_wire.base import Record
+from despina_wire.base import Count, Record
 from despina_wire.packing import Blob
 
 Side = Annotated[int, Meta(ge=1, le=MAX_SIDE)]
 Size = tuple[int, int]
 """Width and height."""
+Box = tuple[Count, Count, Side, Side]
+"""Left, top, right and bottom."""
+
+
+class Crop(Record, kw_only=True):
+    """What the vision encoder sees in one pass: an image, or a part of one."""
+
+    source: int = -1
+    """The index of the image's size at which it is cut."""
+    box: Box | None = None
+    size: tuple[Side, Side]
+    """It is then resized to this."""
+    num_tiles: Annotated[int, Meta(ge=1)] = 1
+    """Its tokens are divided evenly among this many of the prompt's tiles."""
 
 
 class ImageItem(Record, kw_only=True, tag=True):
@@ -21,17 +36,20 @@ class ImageItem(Record, kw_only=True, tag=True):
     param: str = "messages"
     sizes: Annotated[list[tuple[Side, Side]], Meta(min_length=1, max_length=4)]
     """It is resized to each in turn, as the model's own processor would."""
-    tile_side: Side | None = None
-    """If set, it is split into squares of this side, followed by the whole image shrunk to one."""
+    crops: Annotated[list[Crop], Meta(min_length=1)]
 
     def __post_init__(self) -> None:
-        if any(width * height > MAX_PIXELS for width, height in self.sizes):
+        if max(*map(math.prod, self.sizes), sum(math.prod(crop.size) for crop in self.crops)) > MAX_PIXELS:
             raise ValueError(f"An image cannot be resized to more than {MAX_PIXELS:,} pixels")
+        if not all(map(self._holds, self.crops)):
+            raise ValueError("A crop must lie within the image, at one of its sizes")
 
-    @property
-    def num_tiles(self) -> int:
-        width, height = self.sizes[-1]
-        return (width // self.tile_side) * (height // self.tile_side) + 1 if self.tile_side else 1
+    def _holds(self, crop: Crop) -> bool:
+        if not -len(self.sizes) <= crop.source < len(self.sizes):
+            return False
+        width, height = self.sizes[crop.source]
+        left, top, right, bottom = crop.box or (0, 0, width, height)
+        return left < right <= width and top < bottom <= height
 
 
 class FramesItem(Record, kw_only=True, tag=True):
@@ -42,8 +60,8 @@ class FramesItem(Record, kw_only=True, tag=True):
     size: tuple[Side, Side]
 
     @property
-    def num_tiles(self) -> int:
-        return 1
+    def crops(self) -> list[Crop]:
+        return [Crop(size=self.size)]
 
 
 VisionItem = ImageItem | FramesItem
@@ -54,7 +72,7 @@ class VisionTask(Task, kw_only=True, tag="see"):
     """They give the embeddings of `tiles`, in order."""
 
     def __post_init__(self) -> None:
-        if sum(item.num_tiles for item in self.items) != len(self.tiles):
+        if sum(crop.num_tiles for item in self.items for crop in item.crops) != len(self.tiles):
             raise ValueError("The items do not make as many tiles as the prompt has")
 
 

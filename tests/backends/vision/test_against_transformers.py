@@ -10,8 +10,8 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.media.video import sample_frames
-from despina_backends.vision.patches import cut_tiles
-from despina_backends.vision.processors import load_processor
+from despina_backends.vision.families import load_processor
+from despina_backends.vision.patches import cut_crops
 from despina_wire.sampling import Lora
 from support.media import filmed
 from support.vision import (
@@ -129,7 +129,7 @@ def test_high_detail_gives_the_tokens_and_pixels_of_smolvlms_own_processor(smolv
         chat_request(user_message(*parts, detail="high"), mm_processor_kwargs=kwargs)
     )
     assert task.prompts[0].token_ids == expected["input_ids"][0].tolist()
-    tiles = np.concatenate(cut_tiles(task.items[0], load_processor(Checkpoint(smolvlm)).resample))
+    tiles = np.concatenate(cut_crops(task.items[0], load_processor(Checkpoint(smolvlm)).resample))
     assert np.array_equal(tiles.transpose(0, 3, 1, 2), np.rint((expected["pixel_values"][0].numpy() + 1) * 127.5))
 
 

@@ -10,7 +10,9 @@ from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.tokenizer import load_tokenizer
 from despina_backends.media.video import sample_frames
-from despina_wire.errors import RequestError, SetupError
+from despina_backends.vision.families import why_text_only
+from despina_backends.vision.task import Crop, ImageItem
+from despina_wire.errors import RequestError
 from despina_wire.packing import Blob
 from despina_wire.requests import Attachment, Message, TokenizeRequest
 from support.media import filmed
@@ -172,10 +174,54 @@ def test_a_model_refuses_what_it_cannot_take(small, smol):
     assert refusal(smol, audio).param == refusal(text_only, audio).param == "there"
 
 
-def test_another_family_that_sees_is_refused_from_its_config_alone(tmp_path):
-    config = {"model_type": "llava", "architectures": ["LlavaForConditionalGeneration"], "vision_config": {}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(SetupError, match=r"it is a 'llava', and of models that see, SmolVLM"):
-        registry.prepare(str(tmp_path), ["chat", "vision"], {})
-    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["GitForCausalLM"]}))
-    assert registry.kind_of(str(tmp_path)).name == "chat"
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "llava"}, "the vision encoder of its family, 'llava', is not supported"),
+        ({"vision_config": None}, "this 'qwen2_vl' checkpoint has no vision encoder"),
+        ({"text_config": {"hidden_act": "relu2"}}, "of 'qwen2_vl' is not supported with this decoder"),
+    ],
+)
+def test_a_vision_model_whose_images_we_cannot_encode_is_a_chat_model(tiny_vlm, tmp_path, changes, cause):
+    config = Checkpoint(tiny_vlm("qwen2_vl")).read("config.json")
+    assert registry.kind_of(str(tiny_vlm("qwen2_vl"))).name == "vision"
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    assert not registry.VISION.matches(Checkpoint(tmp_path))
+    assert cause in why_text_only(Checkpoint(tmp_path))
+    text_only = InputProcessor(PromptOptions(checkpoint=str(tiny_vlm("qwen2_vl"))), cause)
+    assert cause in refusal(text_only, user_message(blank(9, 9))).message
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "lfm2_vl"])
+def test_a_family_that_knows_no_video_refuses_it_and_its_settings(tiny_vlm, kind):
+    input_processor = load_input_processor(tiny_vlm(kind))
+    assert "takes no video" in refusal(input_processor, user_message(filmed([noise(64, 48)]))).message
+    found = refusal(input_processor, user_message(blank(9, 9)), mm_processor_kwargs={"fps": 1})
+    assert found.param == "mm_processor_kwargs.fps"
+
+
+@pytest.mark.parametrize(
+    ("kind", "detail", "kwargs", "num_tokens"),
+    [
+        ("gemma3", "auto", {"do_pan_and_scan": True}, 3 * 16),
+        ("gemma3", "low", {"do_pan_and_scan": True}, 16),
+        ("gemma4", "low", {"max_soft_tokens": 560}, 5 * 11),
+        ("mistral3", "auto", {}, 4 * 8),
+        ("mistral3", "low", {"size": {"longest_edge": 1400}}, 13 * 26),
+        ("lfm2_vl", "low", {}, 2 * 5),
+        ("lfm2_vl", "auto", {"do_image_splitting": False}, 2 * 5),
+    ],
+)
+def test_detail_and_its_kin_decide_the_tokens_of_the_other_families(tiny_vlm, kind, detail, kwargs, num_tokens):
+    request = chat_request(user_message(blank(2000, 1000), detail=detail), mm_processor_kwargs=kwargs)
+    assert (
+        sum(tile.stop - tile.start for tile in load_input_processor(tiny_vlm(kind)).task(request).tiles) == num_tokens
+    )
+
+
+@pytest.mark.parametrize(
+    "crop", [{"box": (0, 0, 11, 10)}, {"box": (5, 0, 5, 10)}, {"source": 1}, {"size": (20_000,) * 2}]
+)
+def test_the_see_stage_takes_no_crop_that_is_outside_its_image_or_too_large(crop):
+    with pytest.raises(ValueError, match=r"must lie within|more than"):
+        ImageItem(file=Blob(b""), sizes=[(10, 10)], crops=[Crop(**{"size": (8, 8)} | crop)])
