@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from despina_backends.asr.kind import TRANSCRIPTION
-from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.core.hub import download, local_folder
+from despina_backends.core.checkpoint import Checkpoint, find_config
 from despina_backends.core.kind import ModelKind, Prepared
 from despina_backends.core.quantized.config import READABLE, UnknownQuantizationError, read_quantization
 from despina_backends.diffusion.kind import IMAGES
@@ -37,7 +36,7 @@ STAGES = {stage.name: stage for kind in KINDS for stage in kind.stages}
 def kind_of(source: str) -> Kind:
     """Downloads only small files, and none for a model that was served before."""
     marker_files = ["config.json", *(name for kind in KINDS for name in kind.marker_files)]
-    checkpoint = Checkpoint(local_folder(source) or download(source, marker_files))
+    checkpoint = find_config(source, marker_files)
     config = checkpoint.read("config.json")
     if "thinker_config" in config:
         raise SetupError(f"Cannot serve '{source}': one model that hears and speaks is not served; name one for each.")

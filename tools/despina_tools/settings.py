@@ -124,7 +124,7 @@ def read_settings(arguments: list[str]) -> Settings:
 
 def _build_parser() -> Parser:
     serve = Parser(prog="despina serve", description="Serve models through an OpenAI-compatible API.")
-    serve.add_argument("models", nargs="*", metavar="MODEL", help="a Hugging Face id or a folder")
+    serve.add_argument("models", nargs="*", metavar="MODEL", help="a Hugging Face id[:QUANT], a folder or a GGUF file")
     serve.add_argument(
         "--model-repository", type=Path, metavar="DIR", help="instead of the one that comes with Despina"
     )

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from despina_backends.core.gguf.folder import find_folder
+from despina_backends.core.gguf.manifest import MANIFEST_FILE, Manifest
+from despina_backends.core.gguf.source import find_files
 from despina_backends.core.hub import download, local_folder
 from despina_wire.errors import SetupError
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _STATE_SCALED_LENGTH = ("gemma3", "gemma3_text", "gemma3n", "gemma3n_text")
 """These families were trained with their linear scaling, so `max_position_embeddings` includes its factor."""
+_UNSTATED_LENGTHS = dict.fromkeys(("gemma3", "gemma3_text"), 131072)
+"""Published files leave these to transformers' default."""
 
 
 _FILES = [
@@ -49,6 +54,11 @@ class DynamicRope:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the folder was made from a GGUF model's metadata, and its weights are in that model's files."""
+        return (self.folder / MANIFEST_FILE).is_file()
 
     def read(self, name: str) -> dict[str, Any]:
         """A JSON file's object, or an empty one if there is no such file."""
@@ -91,6 +101,8 @@ class Checkpoint:
         return sorted(set(self.read(_index(form)).get("weight_map", {}).values()) or {form})
 
     def weight_files(self) -> list[Path]:
+        if self.is_gguf:
+            return Manifest.read(self.folder).files
         return self._first_complete([self.shards(form) for form in self.weight_forms()])
 
     def missing_files(self) -> list[str]:
@@ -104,9 +116,17 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
 
+def find_config(source: str, names: Sequence[str]) -> Checkpoint:
+    """A checkpoint of which only these files need be there, so that no weights are downloaded."""
+    if files := find_files(source):
+        return Checkpoint(find_folder(source, files, with_weights=False))
+    return Checkpoint(local_folder(source) or download(source, names))
+
+
 def find_checkpoint(source: str) -> Checkpoint:
-    """`source` is a folder or a Hugging Face id. One that was downloaded before needs no network."""
-    folder = local_folder(source)
+    """`source` is a folder, a GGUF file or a Hugging Face id. One that was downloaded before needs no network."""
+    files = find_files(source)
+    folder = find_folder(source, files, with_weights=True) if files else local_folder(source)
     checkpoint = Checkpoint(folder) if folder else _download(source)
     if missing := checkpoint.missing_files():
         raise SetupError(f"Cannot serve '{source}': it has no {' and no '.join(missing)}.")
@@ -136,6 +156,7 @@ def _download(model_id: str) -> Checkpoint:
 
 def plain_name(name: str) -> str:
     """A tensor's or a module's name, without the nesting that differs among the files of vision-language models."""
+    name = re.sub(r"^language_model\.(?=model\.|lm_head)", "", name)
     return re.sub(r"^model\.(?:text_model|language_model)\.", "model.", re.sub(r"^model\.(?=visual\.)", "", name))
 
 
@@ -165,7 +186,8 @@ def dynamic_rope(config: dict[str, Any]) -> DynamicRope | None:
 
 def _stated_length(config: dict[str, Any]) -> int:
     """Models with no positions of their own, such as BLOOM, state none; they were trained on 2,048."""
-    return int(next((config[key] for key in _CONTEXT_KEYS if config.get(key)), 2048))
+    unstated = _UNSTATED_LENGTHS.get(config.get("model_type", ""), 2048)
+    return int(next((config[key] for key in _CONTEXT_KEYS if config.get(key)), unstated))
 
 
 def _scalings(config: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:

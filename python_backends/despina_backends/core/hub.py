@@ -17,7 +17,7 @@ from despina_backends.core.machine import reachable
 from despina_wire.errors import SetupError
 from despina_wire.logs import log
 
-_PATH_STARTS = ("/", ".", "~")
+PATH_STARTS = ("/", ".", "~")
 _BRANCH = "main"
 _ANSWER_SECONDS = 10
 _PAUSES = (1, 2, 4)
@@ -39,21 +39,13 @@ class _Listing:
     is_whole: bool = True
 
 
-def served_name(source: str) -> str:
-    """What requests call a model: its Hugging Face id, or its folder's name."""
-    path = Path(source).expanduser()
-    if not (path.is_dir() or source.startswith(_PATH_STARTS)):
-        return source
-    return (path.resolve() if path.name in ("", "..") else path).name
-
-
 def local_folder(source: str) -> Path | None:
     """`None` means that `source` is a Hugging Face id."""
     path = reachable(source)
     if path.is_dir():
         return path
-    if path.exists() or source.startswith(_PATH_STARTS):
-        raise SetupError(f"'{source}' is not a folder; give a checkpoint's folder or its Hugging Face id.")
+    if path.exists() or source.startswith(PATH_STARTS):
+        raise SetupError(f"'{source}' is not a folder; give a checkpoint's folder, a GGUF file or a Hugging Face id.")
     return None
 
 
@@ -91,6 +83,45 @@ def download(model_id: str, patterns: Sequence[str], *, but: Sequence[str] = (),
     folder = _repository(model_id) / "snapshots" / listing.commit
     with _explained(model_id, absent):
         return _fetch(model_id, listing, folder, partial(missing, names=listing.names))
+
+
+def file_names(model_id: str) -> list[str]:
+    """As `download` knows them. With no hub they are those in the cache, and a mirror may list none."""
+    with _explained(model_id):
+        cached = _cached_snapshot(model_id)
+    if cached and (names := _cached_names(model_id, cached)):
+        return names
+    listing = _listing(model_id, cached.name if cached else None, is_needed=not cached)
+    if not isinstance(listing, Exception):
+        return listing.names
+    if cached:
+        return [str(path.relative_to(cached)) for path in cached.rglob("*")]
+    if _status(listing) == 404:
+        return []
+    with _explained(model_id):
+        raise listing
+
+
+def has_downloaded(model_id: str, names: Sequence[str]) -> bool:
+    cached = _cached_snapshot(model_id)
+    return cached is not None and all((cached / name).is_file() for name in names)
+
+
+def download_start(model_id: str, name: str, num_bytes: int, target: Path) -> int:
+    """Write at least a file's first bytes, and return the size of all of it."""
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.utils import _http, build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes=0-{num_bytes - 1}"}
+    request = partial(_http.http_stream_backoff, "GET", headers=headers, timeout=_ANSWER_SECONDS)
+    with _explained(model_id), request(hf_hub_url(model_id, name)) as response, target.open("wb") as file:
+        hf_raise_for_status(response)
+        for piece in response.iter_bytes():
+            file.write(piece)
+            if file.tell() > num_bytes:  # A mirror may ignore the range.
+                break
+        size = response.headers.get("content-range") or response.headers["content-length"]
+        return int(size.rpartition("/")[2])
 
 
 def _repository(model_id: str) -> Path:

@@ -20,11 +20,11 @@ from despina_backends.core.disk_cache import cached
 from despina_backends.runtime import builder
 from despina_wire.errors import SetupError
 
-FORMAT = 1
+FORMAT = 2
 """Raise this with any change to what a build writes."""
 
 TOKENIZER_FILE = "tokenizer.json"
-NAMED_TOKENS_FILE = "named_tokens.json"
+NAMED_TOKENS_FILE = "special_tokens_map.json"
 
 _SOURCES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model")
 _CLASS_KEYS = ("model_type", "model_name", "tokenizer_class")
@@ -46,6 +46,8 @@ _BYTE_LEVEL = _byte_level_alphabet()
 
 def find_tokenizer(checkpoint: Checkpoint) -> Path:
     """Its folder in the cache. The key is the files' content, so fine-tunes of one model share a build."""
+    if checkpoint.is_gguf:  # Its tokenizer.json was written here, and is the whole of it.
+        return checkpoint.folder
     config = checkpoint.read("config.json")
     paths = [path for pattern in _SOURCES for path in checkpoint.folder.glob(pattern) if path.is_file()]
     key = {

@@ -13,7 +13,7 @@ from despina_wire.errors import SetupError
 
 def build(arguments: list[str]) -> None:
     parser = Parser(prog="despina build", description="Export a model's graphs, and compile them with TensorRT.")
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face id[:QUANT], a folder or a GGUF file")
     parser.add_argument("--target", choices=["onnx", *TARGETS], required=True, help="onnx only exports")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for `serve --engines` (default: in the cache)")
     parser.add_argument("--precision", choices=["fp16", "fp32"], help="(default: fp16, where it does not overflow)")

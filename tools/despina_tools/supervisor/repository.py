@@ -14,7 +14,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from despina_backends import registry
-from despina_backends.core.hub import served_name
+from despina_backends.core.gguf.source import served_name
 from despina_backends.core.kind import StageSpec
 from despina_backends.core.options import read_options
 from despina_backends.diffusion.lora import adapter_files

@@ -10,6 +10,7 @@ import onnx
 import torch
 
 from despina_backends.core.checkpoint import Checkpoint, plain_name
+from despina_backends.runtime.emit.gguf_reader import gguf_tensors
 from despina_backends.runtime.emit.matrix import Matrix
 from despina_backends.runtime.emit.safetensors_reader import safetensors_tensors
 from despina_backends.runtime.emit.stored import Stored
@@ -21,7 +22,8 @@ class Weights:
     """Reads tensors one at a time, by the names that `plain` makes of those in the unquantized checkpoint."""
 
     def __init__(self, checkpoint: Checkpoint, plain: Callable[[str], str] = plain_name) -> None:
-        self._tensors = {plain(name): tensor for name, tensor in safetensors_tensors(checkpoint).items()}
+        tensors = gguf_tensors(checkpoint) if checkpoint.is_gguf else safetensors_tensors(checkpoint)
+        self._tensors = {plain(name): tensor for name, tensor in tensors.items()}
         self.is_quantized = any(tensor.is_quantized for tensor in self._tensors.values())
 
     def __contains__(self, name: str) -> bool:
