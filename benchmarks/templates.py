@@ -202,7 +202,8 @@ def round_trips(renderer: ChatRenderer, arguments: dict) -> bool:
     messages = [*written("user"), Message(role="assistant", content="", tool_calls=made), *results]
     rendered = renderer.render(ChatRequest(messages=messages, tools=_TRIP_TOOLS))
     reply = rendered.text.partition(messages[0].content)[2]
-    is_one_turn = "plan_again" in reply.partition("Done.")[0]
+    takes_many = rendered.reply_format.tool_format.separator is not None
+    is_one_turn = takes_many and "plan_again" in reply.partition("Done.")[0]
     return read_calls(rendered.reply_format, reply) == calls[: 1 + is_one_turn]
 
 

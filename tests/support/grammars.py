@@ -1,6 +1,5 @@
 """Drive a reply's grammar and parser token by token, with no model and no engine."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -8,21 +7,17 @@ import numpy as np
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.detokenizer import Detokenizer
+from despina_backends.llm.parsers.formats import TOOL_FORMATS
 from despina_backends.llm.parsers.reply_format import ReplyFormat
+from despina_backends.llm.parsers.tool_format import Tags
 from despina_backends.llm.structured_output import GrammarCompiler, StructuredOutput
 from despina_backends.llm.tokenizer import Vocabulary, load_tokenizer
 from despina_wire.events import Delta
 from support.checkpoints import SMALL
 
 EOS, VOCAB_SIZE = 2, 49152
-HEADS = {
-    "hermes": ('<tool_call>\n{"name": "NAME", "arguments": ', "}\n</tool_call>"),
-    "llama3": ('{"name": "NAME", "parameters": ', "}"),
-    "mistral-list": ('[TOOL_CALLS][{"name": "NAME", "arguments": ', "}]"),
-    "mistral-args": ("[TOOL_CALLS]NAME[ARGS]", ""),
-    "harmony": ("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>", ""),
-    "qwen-xml": ("<tool_call>\n<function=NAME>\n", "</function>\n</tool_call>"),
-}
+SYNTAXES = ["hermes", "qwen-xml", "deepseek-v3.2", "lfm2", "gemma4"]
+"""A tool format for each way to write arguments."""
 
 
 @dataclass
@@ -46,16 +41,13 @@ def compiler():
 def call(tool_parser, arguments, name="f"):
     """`arguments` is a dict, or pairs, in which a key may repeat."""
     pairs = arguments.items() if isinstance(arguments, dict) else arguments
-    if tool_parser == "qwen-xml":
-        values = [(key, value if isinstance(value, str) else _dumps(value)) for key, value in pairs]
-        body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values)
+    form, syntax = TOOL_FORMATS[tool_parser], TOOL_FORMATS[tool_parser].arguments
+    members = [syntax.write({key: value}) for key, value in pairs]
+    if isinstance(syntax, Tags):
+        body = "".join(members)
     else:
-        body = "{" + ", ".join(f"{_dumps(key)}: {_dumps(value)}" for key, value in pairs) + "}"
-    return HEADS[tool_parser][0].replace("NAME", name) + body + HEADS[tool_parser][1]
-
-
-def _dumps(value):
-    return json.dumps(value, ensure_ascii=False)
+        body = syntax.comma.join(member[1:-1] for member in members).join(syntax.write({}))
+    return form.write([("000000000", name, {"stand_in": 1})]).replace(syntax.write({"stand_in": 1}), body)
 
 
 def generate(next_logits, max_tokens, **fields):

@@ -136,4 +136,7 @@ def with_special_markers(source, folder):
     changed = Tokenizer.from_str(json.dumps(tokenizer))
     changed.add_special_tokens(sorted(MARKER_TOKENS))
     changed.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    del settings["added_tokens_decoder"]  # Or transformers takes only the tokens that are listed there.
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -68,7 +68,7 @@ def template_inputs(request: ChatRequest, template: ChatTemplate) -> tuple[list[
     can = template.capabilities(bool(wrapped))
 
     system = list(takewhile(lambda message: message.role in _SYSTEM_ROLES, request.messages))
-    steps = _with_ids(_with_results(request.messages[len(system) :]), template.tool_format.ids)
+    steps = _with_ids(_with_results(request.messages[len(system) :]), template.tool_format.ids, can)
     messages = list(_rewritten(list(steps), can, emulates_tools))
     if emulates_tools:
         system.append(Message(role="system", content=_tools_note(tools)))
@@ -191,12 +191,13 @@ def _pair_result(waiting: deque[tuple[_ToolStep, int]], result: Message) -> bool
     return False
 
 
-def _with_ids(steps: list[_ToolStep], ids: CallIds) -> Iterator[_ToolStep]:
+def _with_ids(steps: list[_ToolStep], ids: CallIds, can: Capabilities) -> Iterator[_ToolStep]:
     """With ids that the template takes."""
     numbers = count()
     for step in steps:
         message = step.message
         if message.tool_calls:
+            numbers = numbers if can.call_ids else count()  # Such a template numbers the calls of each turn itself.
             calls = [replace(call, id=ids.replayed(call.id, call.name, next(numbers))) for call in message.tool_calls]
             pairs = zip(calls, step.results, strict=True)
             results = [result and replace(result, tool_call_id=call.id) for call, result in pairs]

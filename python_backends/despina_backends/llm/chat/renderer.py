@@ -93,7 +93,7 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
     if taken := sorted(request.chat_template_kwargs.keys() & {*variables, "chat_template", "continue_final_message"}):
         raise RequestError(f"Give '{taken[0]}' as a field, not in 'chat_template_kwargs'.", "chat_template_kwargs")
     if (wants_thinking := _wants_thinking(request)) is not None:
-        variables[template.thinking_switch] = wants_thinking
+        variables[template.thinking_switch or "enable_thinking"] = wants_thinking
     if effort := request.reasoning_effort:
         variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(effort, effort)
     return request.chat_template_kwargs | variables
@@ -134,7 +134,8 @@ def _thinking(request: ChatRequest, template: ChatTemplate, prompt: str) -> Thin
 
 def _toggle_thinking(request: ChatRequest, template: ChatTemplate, thinking: Thinking) -> str:
     """Open or close the reasoning block where the template did not. Return the markers to append to the prompt."""
-    if _wants_thinking(request) is False and thinking.state != "closed":
+    is_off = thinking.state == "closed" or (thinking.state == "unopened" and template.thinking_switch)
+    if _wants_thinking(request) is False and not is_off:
         opening, thinking.state = ("" if thinking.state == "open" else thinking.start), "closed"
         return opening + thinking.end
     if request.enable_thinking and thinking.state == "unopened" and "enable_thinking" not in template.variables:

@@ -51,7 +51,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options)
 
 
 _SANDBOX = ImmutableSandboxedEnvironment(
@@ -85,13 +85,8 @@ class ChatTemplate:
         self.tool_parser = self._detect_tool_parser(source)
         self.tool_format = TOOL_FORMATS[self.tool_parser]
         markers = next((pair for pair in THINKING_MARKERS if pair[0] in source or pair[1] in source), None)
-        self.thinking_markers = markers = self.tool_format.thinking_markers or markers
-        on, off = (self.probe(question, add_generation_prompt=True, thinking=each).rstrip() for each in (True, False))
-        is_switched = markers and on.endswith(markers[0]) and not off.endswith(markers[0])
-        self.thinking_switch = (
-            "thinking" if is_switched and "enable_thinking" not in self.variables else "enable_thinking"
-        )
-        """The variable that turns reasoning on."""
+        self.thinking_markers = self.tool_format.thinking_markers or markers
+        self.thinking_switch = self._detect_thinking_switch()
         self.capabilities = cache(partial(Capabilities, self, with_calls=self.tool_parser != EMULATED))
         """A function of whether the template gets tools."""
 
@@ -119,6 +114,19 @@ class ChatTemplate:
         except Exception as error:  # A template fails in any way that Python can.
             raise RequestError(f"The chat template refused this conversation: {str(error)[:300]}", param) from None
 
+    def _detect_thinking_switch(self) -> str | None:
+        """The variable that turns reasoning on and off, if there is one."""
+
+        def prompts(name: str) -> list[str]:
+            question = {"role": "user", "content": "Go"}
+            return [self.probe(question, add_generation_prompt=True, **{name: on}).rstrip() for on in (True, False)]
+
+        if len(set(prompts("enable_thinking"))) > 1:
+            return "enable_thinking"
+        # Granite's variable of this name does more: it has the answer put in tags.
+        opened = [text.endswith(self.thinking_markers[0]) for text in prompts("thinking") if self.thinking_markers]
+        return "thinking" if opened == [True, False] else None
+
     def _detect_tool_parser(self, source: str) -> str:
         """Find its format, and set the adapters by which it gets earlier calls and the tools."""
         name = self._detect_written_format()
@@ -143,9 +151,9 @@ class ChatTemplate:
             turns[1]["tool_calls"][0] |= {"id": call_id, "function": {"name": "probe", "arguments": {"a": value}}}
             turns[2]["tool_call_id"] = call_id
             rendered = self.probe(*turns, tools=_PROBE_TOOLS)
-            found = {name: form.find_call(rendered, "probe", {"a": value}) for name, form in NATIVE_FORMATS.items()}
+            found = {name: form.match_length(rendered, "probe", {"a": value}) for name, form in NATIVE_FORMATS.items()}
             if any(found.values()):
-                return max(found, key=lambda name: len(found[name]))
+                return max(found, key=lambda name: found[name])
         return None
 
 
@@ -181,8 +189,10 @@ class Capabilities:
         self.calls = calls = with_calls and keeps("user call result", "user call result assistant user")
         self.parallel_calls = calls and keeps("user two_calls result result assistant user")
         self.text_beside_call = calls and keeps("user text_and_call result", "user text_and_call result assistant user")
-        self.text_before_call = calls and keeps("user assistant call result assistant user")
+        self.text_before_call = calls and keeps("user assistant call result assistant user") and self._opens_turn()
         """As a turn of its own."""
+        self.call_ids = calls and self._render("user call result").count(f"{1:09}") > 1
+        """It writes a call's id with the call, as well as with its result."""
         self.user_after_call = calls and keeps("user call result user", "user call user")
         """With no answer between them."""
         self.result_without_call = calls and keeps("user result assistant user", "user assistant result assistant")
@@ -207,6 +217,17 @@ class Capabilities:
             if -1 in places or in_order != sorted(in_order):
                 return False
         return True
+
+    def _opens_turn(self) -> bool:
+        """It does not end the assistant's turn after its text, and then write a call outside any turn."""
+        template, (turns, (_, text)) = self._template, _probe_turns("user assistant")
+        ending = template.probe(*turns).partition(text)[2].strip()
+        has_header = template.probe(turns[0]) != template.probe(turns[0], add_generation_prompt=True)
+        after = self._render("user assistant call result").partition(text)[2].lstrip()
+        call = template.tool_format.write([("0", "probe", {})]).partition("probe")[0].strip()
+        return not (
+            ending and has_header and after.startswith(ending) and after[len(ending) :].lstrip().startswith(call)
+        )
 
     def _keeps_assistant_first(self) -> bool:
         """It does not come out as the user's."""

@@ -63,7 +63,7 @@ NATIVE_FORMATS = {
         head=tuple(
             f"{recipient}{kind}<|message|>"
             for recipient in ("<|channel|>commentary to=functions.$name", "to=functions.$name<|channel|>commentary")
-            for kind in (" <|constrain|>json", "<|constrain|>json", " json", "")
+            for kind in (" <|constrain|>json", "<|constrain|>json", " <|constrain|> json", " json", "")
         ),
         separator=None,
         thinking_markers=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
@@ -110,7 +110,7 @@ NATIVE_FORMATS = {
     "qwen-xml": ToolFormat(
         start="<tool_call>\n",
         head="<function=$name>\n",
-        arguments=Tags("<parameter=$key>", "\n</parameter>", "\n", notation=Notation(has_python_constants=True)),
+        arguments=Tags("<parameter=$key>", "\n</parameter>", "\n", notation=_PYTHON),
         end="\n</function>\n</tool_call>",
         separator="\n",
     ),
@@ -152,6 +152,30 @@ NATIVE_FORMATS = {
     "deepseek-v3.2": _dsml("function_calls"),
     "deepseek-v4": _dsml("tool_calls"),
     "deepseek-v4.1": _dsml("calls", prefix="｜DSML｜ "),
+    "kimi-k3": ToolFormat(
+        opening="<|open|>tools<|sep|>",
+        start='<|open|>call tool="',
+        head='$name" index="$id"<|sep|>',
+        arguments=Tags(
+            '<|open|>argument key="$key"',
+            "<|close|>argument<|sep|>",
+            tuple(f' type="{kind}"<|sep|>' for kind in ("number", "boolean", "null", "array", "object")),
+            ' type="string"<|sep|>',
+        ),
+        end="<|close|>call<|sep|>",
+        closing="<|close|>tools<|sep|>",
+        thinking_markers=("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
+        answer_tags=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
+    ),
+    "muse": ToolFormat(
+        head='to=$name<|message|><atem:function_calls>\n<atem:invoke name="$name">\n',
+        arguments=Tags('<atem:parameter name="$key">', "</atem:parameter>"),
+        end="\n</atem:invoke>\n</atem:function_calls>",
+        separator="<|eom|><|start|>assistant ",
+        thinking_markers=(" to=self<|message|>", "<|eom|><|start|>assistant"),
+        answer_marker="to=user<|message|>",
+        preamble_marker="to=commentary<|message|>",
+    ),
     # Arguments in other notations.
     "lfm2": ToolFormat(
         opening="<|tool_call_start|>",

@@ -71,7 +71,7 @@ def first_state(reply_format: ReplyFormat) -> State:
     reasoning = Text("reasoning", {thinking.end: Edge(body)}, may_end=not reply_format.needs_grammar)
     if thinking.state == "open":
         return reasoning
-    opening = {thinking.start: Edge(reasoning)}
+    opening = {thinking.start.lstrip(" ") or thinking.start: Edge(reasoning)}
     if isinstance(body, Markers):
         return Markers(opening | body.edges, body.otherwise)
     return Markers(opening, body)

@@ -130,11 +130,12 @@ class ToolFormat:
         body = f"[{', '.join(written)}]" if self.is_list else (self.separator or "").join(written)
         return spellings(self.opening)[0] + body + self.closing
 
-    def find_call(self, text: str, name: str, arguments: dict[str, Any]) -> str:
-        """The text of such a call up to the end of its arguments, without whitespace. Empty if there is none."""
+    def match_length(self, text: str, name: str, arguments: dict[str, Any]) -> int:
+        """How much of such a call `text` holds, whitespace aside. Zero unless it has all up to the arguments' end."""
         text = "".join(text.split())
         found = (re.search(pattern, text) for pattern in self._patterns(name, arguments))
-        return max((match[0] for match in found if match), key=len, default="")
+        length = max((len(match[0]) for match in found if match), default=0)
+        return length and length + len(self.closing) * ("".join(self.closing.split()) in text)
 
     def _patterns(self, name: str, arguments: dict[str, Any]) -> Iterator[str]:
         for opening, head in product(spellings(self.opening), spellings(self.head)):

@@ -19,7 +19,7 @@ from openai.lib._pydantic import to_strict_json_schema
 
 from despina_wire.errors import RequestError
 from despina_wire.requests import Tool
-from support.grammars import HEADS, babbles, call, says
+from support.grammars import SYNTAXES, babbles, call, says
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 LIGHT = {"type": "object", "properties": {"colour": STRING, "room": STRING, "level": INTEGER}, "required": ["room"]}
@@ -50,7 +50,7 @@ def without_repeats(text):
     return json.loads(text, object_pairs_hook=as_dict)
 
 
-@pytest.mark.parametrize("tool_parser", HEADS)
+@pytest.mark.parametrize("tool_parser", SYNTAXES)
 def test_keys_come_in_any_order_once_each_and_the_required_ones_all_come(tool_parser):
     for pairs in permutations([("colour", "red"), ("room", "hall"), ("level", 3)]):
         assert calls(pairs, LIGHT, tool_parser) == dict(pairs)
@@ -59,7 +59,7 @@ def test_keys_come_in_any_order_once_each_and_the_required_ones_all_come(tool_pa
         assert calls(wrong, LIGHT, tool_parser) is None
 
 
-@pytest.mark.parametrize("tool_parser", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize("tool_parser", ["hermes", "qwen-xml", "lfm2", "gemma4"])
 @pytest.mark.parametrize(
     ("value", "wrap"),
     [

@@ -12,7 +12,7 @@ from despina_backends.llm.parsers.reply_format import ReplyFormat, Thinking
 from despina_wire.errors import RequestError
 from despina_wire.requests import Tool
 from despina_wire.sampling import Constraint
-from support.grammars import HEADS, babbles, call, compiler, says, vocabulary
+from support.grammars import SYNTAXES, babbles, call, compiler, says, vocabulary
 from support.parsing import parse_completion
 
 SUMS = 'root ::= term ("+" term)*  # A comment.\nterm ::= [0-9]+ "0" |\n  "(" root ")"'
@@ -112,7 +112,7 @@ def test_a_bad_constraint_is_refused_by_name_before_any_token(body, param):
     assert (caught.value.event.status, caught.value.event.param) == (400, param)
 
 
-@pytest.mark.parametrize("tool_parser", HEADS)
+@pytest.mark.parametrize("tool_parser", SYNTAXES)
 def test_a_custom_tools_input_is_held_to_its_grammar_and_not_to_its_escapes(tool_parser):
     fields = {"tool_parser": tool_parser, "tools": custom("lark", EDITS)}
     for text in [EDIT, EDIT + "\n"]:
@@ -121,7 +121,7 @@ def test_a_custom_tools_input_is_held_to_its_grammar_and_not_to_its_escapes(tool
         assert says(call(tool_parser, {"input": text}), **fields) is None
 
 
-@pytest.mark.parametrize("tool_parser", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize("tool_parser", SYNTAXES)
 @pytest.mark.parametrize("pattern", ["YES|NO", r'["\\\n\x01]{3}é?', r"\n\d*\n"])
 def test_a_model_that_babbles_still_writes_an_input_that_fits(tool_parser, pattern):
     for seed in range(4):

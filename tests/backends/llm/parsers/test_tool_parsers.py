@@ -50,6 +50,7 @@ def rig(request, tiny, tmp_path_factory):
     if "special" in request.param:
         folder = with_special_markers(folder, tmp_path_factory.mktemp("markers") / "model")
     rig = Rig(folder)
+    assert bool(rig.model.vocabulary.ids_of(["<tool_call>"])) == ("special" in request.param)
     yield rig
     rig.engine.close()
 
@@ -246,3 +247,21 @@ def test_a_requests_own_markers_may_be_special_tokens_under_a_grammar(rig, budge
     markers = {"thinking_start_token": "<issue_start>", "thinking_end_token": "<issue_closed>"}
     run = rig.say("hermes", f"<issue_start>{text}", response_format={"const": 1}, thinking_budget=budget, **markers)
     assert (run.reasoning(), run.text(), ending(run)) == ("So", "1", "stop")
+
+
+def test_another_formats_special_token_is_not_written_into_the_arguments(rig):
+    marker = "<|tool_call_end|>"
+    run = rig.say("hermes", REPLIES["hermes"].replace("Zürich", marker), tools=TOOLS)
+    is_special = len(rig.model.vocabulary.encode_continuation(marker)) == 1
+    assert (marker in run.calls()[0][2]) != is_special
+
+
+def test_gemmas_markers_are_read_whether_or_not_they_are_special_tokens(rig):
+    call = "<|tool_call>call:{{ f.name }}{a:{{ f.arguments.a }}}<tool_call|>"
+    template = "{{ tools }}{% for m in messages if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    template += call + "{% endfor %}."
+    thought = "<|channel>thought\nSo.\n<channel|>"
+    run = rig.say(template, thought + "Yes.")
+    assert (run.reasoning(), run.text()) == ("So.", "Yes.")
+    run = rig.say(template, thought + '<|tool_call>call:weather{city:<|"|>a"b<|"|>}<tool_call|>', tools=TOOLS)
+    assert (run.reasoning(), calls_of(run), ending(run)) == ("So.", [("weather", {"city": 'a"b'})], "tool_calls")
