@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-FORMAT = 5
+FORMAT = 6
 """Raise this with any change to what `emit/` writes. Every graph is then built again."""
 
 GRAPH_FILE = "graph.onnx"

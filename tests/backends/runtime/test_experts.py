@@ -9,6 +9,7 @@ from despina_backends.runtime.emit.matrix import dequantized
 from despina_backends.runtime.emit.standard import write_standard_graph
 from despina_backends.runtime.emit.writer import write_graph
 from despina_backends.runtime.kernels import find_kernels
+from matrices import random_matrix
 
 EXPERTS, K, INPUTS, OUTPUTS = 7, 3, 160, 45
 TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "int8": 0.025, "int4": 0.16}
@@ -57,3 +58,14 @@ def check(run, weights, tolerance, form):
 )
 def test_each_row_meets_its_own_expert_whatever_the_other_rows_are(tmp_path, precision, form):
     check(experts_of(tmp_path, floats(), precision, form), floats(), TOLERANCES[precision], form)
+
+
+@pytest.mark.parametrize("form", ["plain", "kernels"])
+@pytest.mark.parametrize(
+    "names",
+    [["MXFP4"], ["Q6_K"], ["GPTQ, sorted"], ["FP8"], ["Q4_0", "Q4_K", "Q4_1"], ["Q4_0", "Q8_0"]],
+    ids=" and ".join,
+)
+def test_quantized_experts_are_not_rounded_to_fewer_bits_even_if_their_forms_differ(tmp_path, names, form):
+    weights = [random_matrix(names[expert % len(names)], OUTPUTS, INPUTS, expert) for expert in range(EXPERTS)]
+    check(experts_of(tmp_path, weights, "int4", form), weights, TOLERANCES["int8"], form)

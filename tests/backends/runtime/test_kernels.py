@@ -17,9 +17,9 @@ from despina_backends.runtime import kernels
 from despina_backends.runtime.cpu import open_session
 from despina_backends.runtime.emit.attention import AttentionLayer, PagedAttention
 from despina_backends.runtime.emit.matmul import matmul_for
-from despina_backends.runtime.emit.quantize import pack_int4, rotation
+from despina_backends.runtime.emit.quantize import rotation
 from despina_backends.runtime.emit.writer import write_graph
-from despina_backends.runtime.kernels import DOMAIN, available_levels, find_kernels
+from despina_backends.runtime.kernels import available_levels, find_kernels
 from despina_wire.errors import SetupError
 from quality import PROSE
 from support.checkpoints import write_tiny
@@ -79,20 +79,6 @@ def test_a_matmul_is_within_rounding_for_any_shape_even_with_outliers(multiplier
     whole = multiply(x)
     for rows in range(10):
         np.testing.assert_array_equal(multiply(x[:rows]), whole[:rows])
-
-
-def test_four_bit_codes_of_another_tool_are_multiplied_as_they_are(level, tmp_path):
-    """As in Q4_K: a superblock has two units, and a block six bits of each."""
-    rng = np.random.default_rng(0)
-    codes, x = rng.integers(16, size=(64, 576), dtype=np.uint8), rng.normal(size=(19, 576)).astype(np.float32)
-    codes[0], x[0] = 15, 1
-    scales, minimums = rng.integers(64, size=(2, 64, 18)) * np.float32([[[0.002]], [[-0.013]]])
-    operands = [*pack_int4(codes, scales, minimums), np.array(64, np.int32), np.zeros(0, np.float32)]
-    run = operator(
-        tmp_path, 576, lambda graph, x: graph.op("MatMulInt4", x, *map(graph.constant, operands), domain=DOMAIN)
-    )
-    exact = x @ (codes * scales.repeat(32, 1) + minimums.repeat(32, 1)).T
-    assert (np.linalg.norm(run(x) - exact, axis=1) < 0.015 * np.linalg.norm(exact, axis=1)).all()
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])

@@ -7,10 +7,11 @@ from typing import Protocol
 import numpy as np
 from onnx import TensorProto
 
-from despina_backends.runtime.emit.matmul import MatMul, matmul_for
+from despina_backends.runtime.emit.matmul import MatMul, kernel_inputs, matmul_for
 from despina_backends.runtime.emit.matrix import Matrix, dequantized
 from despina_backends.runtime.emit.standard import StandardWriter
 from despina_backends.runtime.emit.writer import Floats, GraphWriter
+from despina_backends.runtime.kernels import DOMAIN
 
 
 class ExpertMatMul(Protocol):
@@ -25,7 +26,26 @@ class ExpertMatMul(Protocol):
 
 
 def expert_matmul_for(precision: str, with_kernels: bool = False) -> ExpertMatMul:
-    return partial(_plain, matmul=matmul_for(precision, with_kernels))
+    if with_kernels and precision != "fp32":
+        return partial(_own, precision=precision)
+    return partial(_plain, matmul=matmul_for(precision))
+
+
+def _own(
+    graph: GraphWriter,
+    x: str,
+    chosen: str,
+    weights: Sequence[Matrix],
+    input_power: Floats | None = None,
+    *,
+    precision: str,
+) -> str:
+    kernel, operands, orders = kernel_inputs(weights, precision, input_power)
+    if orders is not None:
+        x = graph.op(
+            "GatherElements", _per_slot(graph, x, chosen), graph.op("Gather", graph.constant(orders), chosen), axis=2
+        )
+    return graph.op(f"Experts{kernel}", x, *map(graph.constant, operands), chosen, domain=DOMAIN)
 
 
 def _plain(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,14 @@ from despina_backends.runtime.emit.writer import Floats
 
 Codes = NDArray[np.uint8]
 Packed = tuple[Codes, NDArray[np.uint16]]
-"""The codes and scales of one of our own matmuls."""
+"""The codes, [STREAMS, ...], and the scales of one of our own matmuls."""
+Piece = TypeVar("Piece")
 
 BLOCK_SIZE = 32
 """Of our own four bits, and of ONNX Runtime's `MatMulNBits`."""
 
 # As in the kernels.
-GROUP, _PANEL, _STREAMS, _SUPER_BLOCKS, _SIGNS = 64, 32, 4, 8, 0x9E3779B97F4A7C15
+GROUP, PANEL, STREAMS, _SUPER_BLOCKS, _SIGNS = 64, 32, 4, 8, 0x9E3779B97F4A7C15
 _MAX_CODE, _MAX_LENGTH = np.float32(127), np.float32(179)
 
 _PIECE_WEIGHTS = 1 << 17
@@ -73,10 +74,10 @@ def quantize_int8(weight: Floats, by_column: Floats) -> Packed:
         steps = np.maximum(np.abs(groups).max(0) / _MAX_CODE, np.sqrt(runs.max((0, 1))) / _MAX_LENGTH).clip(min=1e-30)
         scales = (steps.view(np.uint32) + 0xFFFF) >> 16  # Rounded up to bfloat16, so that the bounds hold.
         codes = (np.rint(groups / (scales << 16).view(np.float32)) + 128).astype(np.uint8)
-        by_panel = scales.astype(np.uint16).reshape(len(rows) // _PANEL, _PANEL, -1).transpose(0, 2, 1)
+        by_panel = scales.astype(np.uint16).reshape(len(rows) // PANEL, PANEL, -1).transpose(0, 2, 1)
         return _dealt_out(codes.T.reshape(len(rows), -1, GROUP)), by_panel
 
-    return _in_pieces(weight, by_column, pack)
+    return _packed(weight, by_column, pack)
 
 
 def quantize_int4(weight: Floats, by_column: Floats) -> Packed:
@@ -91,12 +92,7 @@ def quantize_int4(weight: Floats, by_column: Floats) -> Packed:
         steps, minimums = (each.reshape(-1, len(blocks)).T[:, None] for each in grids.stored())
         return _dealt_out(_paired(by_row(_codes(blocks, steps, minimums).astype(np.uint8)))), grids.packed()
 
-    return _in_pieces(weight, by_column, pack)
-
-
-def pack_int4(codes: Codes, scales: Floats, minimums: Floats) -> Packed:
-    """Lay out codes that are rounded already: [outputs, inputs] in whole panels and groups, and [outputs, blocks]."""
-    return _dealt_out(_paired(codes)), _Grids(scales, minimums).packed()
+    return _packed(weight, by_column, pack)
 
 
 class _Grids:
@@ -116,7 +112,7 @@ class _Grids:
 
     def packed(self) -> NDArray[np.uint16]:
         units, counts = (
-            np.ascontiguousarray(each.reshape(2, -1, _PANEL, *each.shape[2:]).transpose(1, 3, 4, 0, 2)).view(np.uint16)
+            np.ascontiguousarray(each.reshape(2, -1, PANEL, *each.shape[2:]).transpose(1, 3, 4, 0, 2)).view(np.uint16)
             for each in (self._units, self._counts.astype(np.int16).astype(np.uint8))
         )
         return np.concatenate([each.reshape(*each.shape[:2], -1) for each in (units, counts)], axis=2)
@@ -154,23 +150,25 @@ def _rotated(rows: Floats) -> Floats:
 
 def _dealt_out(codes: Codes) -> Codes:
     """From [outputs, groups, bytes]: four bytes of each column of a panel, and the next four in the next stream."""
-    num_panels, num_groups = len(codes) // _PANEL, codes.shape[1]
-    words = np.ascontiguousarray(codes).view(np.uint32).reshape(num_panels, _PANEL, num_groups, -1, _STREAMS)
+    num_panels, num_groups = len(codes) // PANEL, codes.shape[1]
+    words = np.ascontiguousarray(codes).view(np.uint32).reshape(num_panels, PANEL, num_groups, -1, STREAMS)
     return (
-        np.ascontiguousarray(words.transpose(4, 0, 2, 3, 1))
-        .view(np.uint8)
-        .reshape(_STREAMS, num_panels, num_groups, -1)
+        np.ascontiguousarray(words.transpose(4, 0, 2, 3, 1)).view(np.uint8).reshape(STREAMS, num_panels, num_groups, -1)
     )
 
 
-def _in_pieces(weight: Floats, by_column: Floats, pack: Callable[[Floats], Packed]) -> Packed:
-    """Pack a few panels at a time, padded to whole panels and groups."""
-    count = _PANEL * max(1, _PIECE_WEIGHTS // (_PANEL * weight.shape[1]))
-
-    def pack_from(first: int) -> Packed:
-        rows = weight[first : first + count] * by_column
-        return pack(np.pad(rows, [(0, -len(rows) % _PANEL), (0, -rows.shape[1] % GROUP)]))
-
+def in_pieces(weight: NDArray[Any], work: Callable[[NDArray[Any]], Piece]) -> list[Piece]:
+    """What `work` makes of a few panels at a time."""
+    count = PANEL * max(1, _PIECE_WEIGHTS // (PANEL * weight.shape[1]))
     with ThreadPoolExecutor(usable_cores()) as pool:
-        codes, scales = zip(*pool.map(pack_from, range(0, len(weight), count)), strict=True)
+        return list(pool.map(work, (weight[first : first + count] for first in range(0, len(weight), count))))
+
+
+def _packed(weight: Floats, by_column: Floats, pack: Callable[[Floats], Packed]) -> Packed:
+    """`pack` is given whole panels and groups."""
+
+    def pad_and_pack(rows: Floats) -> Packed:
+        return pack(np.pad(rows * by_column, [(0, -len(rows) % PANEL), (0, -rows.shape[1] % GROUP)]))
+
+    codes, scales = zip(*in_pieces(weight, pad_and_pack), strict=True)
     return np.concatenate(codes, axis=1), np.concatenate(scales)

@@ -1,7 +1,7 @@
 /* Round a matmul's x to 8 bits, and deal out its panels. matmul.h has the scheme. */
 #include "matmul.h"
 
-enum { MAX_CODE = 127, MAX_LENGTH = 179 };
+enum { MAX_LENGTH = 179 };
 static const uint64_t SIGNS = 0x9E3779B97F4A7C15;
 
 INLINE Floats negated_where(Ints bit, Floats x) { return (Floats)((Ints)x ^ (bit << 31)); }
@@ -22,10 +22,6 @@ INLINE void rotate(Floats *v) {
         }
     }
 }
-
-/* Give each lane the sum of the lanes that are a multiple of four away. */
-#define SUM_OVER_QUADS(x) \
-    UNROLL for (int step = LANES / 2; step >= 4; step /= 2) x += __builtin_shuffle(x, lane_numbers() ^ step)
 
 /* The size of a step: the smallest at which every input, every pair's sum and every run is within its bound. */
 INLINE float step_size(const Floats *v) {
@@ -54,14 +50,14 @@ INLINE float step_size(const Floats *v) {
     return largest[0] * MAX(1.0f / MAX_CODE, __builtin_sqrtf(MAX(longest[0], longest[2])) / MAX_LENGTH);
 }
 
-INLINE void round_group(const Product *product, const float *x, int64_t group, Block *block, int row) {
+static inline void round_group(const Product *product, const float *x, int64_t group, Block *block, int row) {
     enum { PARTS = GROUP / LANES };
     Floats v[PARTS];
     memcpy(v, x, sizeof v);
     const Floats *factors = (const Floats *)product->factors;
-    UNROLL for (int part = 0; factors && part < PARTS; part++) v[part] *= factors[group * PARTS + part];
-    if (factors) rotate(v);
-    float steps = 1 / (block->scales[row] = step_size(v));
+    UNROLL for (int part = 0; part < PARTS; part++) v[part] *= factors[group * PARTS + part];
+    rotate(v);
+    float steps = 1 / (block->rows[row].scale = step_size(v));
     int32_t firsts[2], lasts[2]; /* The sums of each half's two runs. */
     UNROLL for (int half = 0; half < 2; half++) {
         Ints sum = {0};
@@ -72,51 +68,41 @@ INLINE void round_group(const Product *product, const float *x, int64_t group, B
         }
         SUM_OVER_QUADS(sum);
         firsts[half] = sum[0] + sum[1], lasts[half] = sum[2] + sum[3];
-        block->sums[row][half] = firsts[half] + lasts[half];
+        block->rows[row].sums[half] = firsts[half] + lasts[half];
     }
     if (SPANS == 1) firsts[0] += firsts[1], lasts[0] += lasts[1];
     UNROLL for (int span = 0; span < SPANS; span++)
-        block->starts[row][span] = joined(-128 * firsts[span], -128 * lasts[span]);
+        block->rows[row].starts[span] = joined(-128 * firsts[span], -128 * lasts[span]);
 }
 
-static void round_tile(void *shared, size_t tile) {
-    const Product *product = shared;
-    Block *blocks = product->blocks + tile * product->groups;
-    int64_t count = MIN(TILE, product->rows - (int64_t)tile * TILE), whole = product->inputs / GROUP;
-    for (int64_t group = 0; group < product->groups; group++) {
-        for (int row = 0; row < count; row++) {
-            const float *x = product->x + (tile * TILE + row) * product->inputs + group * GROUP;
-            float padded[GROUP];
-            if (group == whole)
-                x = memcpy(memset(padded, 0, sizeof padded), x, product->inputs % GROUP * sizeof(float));
-            round_group(product, x, group, blocks + group, row);
-        }
-    }
-}
+void rotate_and_round(void *product, size_t tile) { round_groups(round_group, product, tile); }
 
-Product read_product(const Call *call) {
-    Tensor x = input(call, 0), codes = input(call, 1), factors = input(call, 4);
+Product read_product(const Call *call, int64_t rows, int64_t inputs) {
+    Tensor codes = input(call, 1);
+    int64_t outputs = *(int32_t *)input(call, 3).data;
     return (Product){
-        .x = x.data,
-        .factors = factors.shape[0] ? factors.data : NULL,
+        .x = input(call, 0).data,
+        .factors = input(call, 4).data,
         .codes = codes.data,
         .scales = input(call, 2).data,
-        .rows = x.shape[0],
-        .inputs = x.shape[1],
-        .outputs = *(int32_t *)input(call, 3).data,
-        .panels = codes.shape[1],
-        .groups = codes.shape[2],
-        .stream_bytes = codes.shape[1] * codes.shape[2] * codes.shape[3],
+        .rows = rows,
+        .inputs = inputs,
+        .outputs = outputs,
+        .panels = divided_up(outputs, PANEL),
+        .groups = divided_up(inputs, GROUP),
+        .stream_bytes = codes.shape[2],
     };
 }
 
-int multiply(Call *call, Product *product, void (*multiply_panel)(void *, size_t)) {
-    product->y = output(call, 0, product->rows, product->outputs);
-    if (!product->rows) return 1;
-    size_t tiles = (product->rows + TILE - 1) / TILE;
-    product->blocks = scratch(OF_CALL, tiles * product->groups * sizeof(Block));
-    if (!product->y || !product->blocks) return 0;
-    in_parallel(call, round_tile, product, tiles);
-    in_parallel(call, multiply_panel, product, product->panels);
-    return !product->has_failed;
+int multiply(Call *call, Kernel kernel) {
+    Tensor x = input(call, 0);
+    Product product = read_product(call, x.shape[0], x.shape[1]);
+    product.y = output(call, 0, product.rows, product.outputs);
+    if (!product.rows) return 1;
+    size_t tiles = divided_up(product.rows, TILE);
+    product.blocks = scratch(OF_CALL, tiles * product.groups * sizeof(Block));
+    if (!product.y || !product.blocks) return 0;
+    in_parallel(call, kernel.round_tile, &product, tiles);
+    in_parallel(call, kernel.multiply_panel, &product, product.panels);
+    return !product.has_failed;
 }

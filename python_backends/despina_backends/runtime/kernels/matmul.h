@@ -1,13 +1,15 @@
 /* What the matmuls share: y = x @ weight.T, with x rounded to 8 bits, and the weight's rows in panels of PANEL.
  *
  *   x        float  [rows, inputs]
- *   codes and scales, which are each matmul's own
- *   outputs  int32  []                the last panel may be padded
+ *   codes    uint8  [experts, STREAMS, bytes]   each kernel has its own layout; a plain matmul has one expert
+ *   scales   uint16 [experts, words]            the same
+ *   outputs  int32  []                          the last panel may be padded
  *   factors  float  [groups * GROUP]
  *
+ * A row's result depends on no other row. The rest is about the weights that we round; matmul_codes.c has the others.
+ *
  * Each input is multiplied by its factor, and each GROUP of them is rotated, as the weights were, which spreads an
- * outlier over its group. With no factors neither is done, which suits codes that another tool has rounded. The group
- * is then rounded with a scale of its own. A row's result depends on no other row.
+ * outlier over its group. The group is then rounded with a scale of its own.
  *
  * AVX2 is fastest when it sums in 16 bits, so scales are chosen that make such sums exact. A run is the 16 inputs that
  * meet in one: the first or the last pair of every quad, in half a group. On both sides, no run is longer than 179 as
@@ -19,16 +21,23 @@
 #include "runtime.h"
 #include "vectors.h"
 
-enum { GROUP = 64, PANEL = 32, TILE = 8, SPANS = GROUP / 4 / SPAN };
+enum { GROUP = 64, PANEL = 32, TILE = 8, SPANS = GROUP / 4 / SPAN, MAX_CODE = 127 };
 /* One core reads several streams faster than one, so a weight's codes are dealt out to this many. */
 enum { STREAMS = 4, PREFETCH_BYTES = 1024 };
 
 /* One group of up to TILE rows of x. */
 typedef struct {
     int32_t quads[TILE][GROUP / 4];
-    float scales[TILE];
-    int32_t starts[TILE][SPANS]; /* 8-bit codes are stored plus 128, as the instructions want. These take it back. */
-    float sums[TILE][2];         /* Of each half's codes, for a 4-bit block's minimum. */
+    union {
+        struct {
+            float scale;
+            int32_t starts[SPANS]; /* 8-bit codes are stored plus 128, as the instructions want. These take it back. */
+            float sums[2];         /* Of each half's codes, for a 4-bit block's minimum. */
+        };
+        struct { /* For a checkpoint's own codes. */
+            float scale, sums[2];
+        } halves[2];
+    } rows[TILE];
 } Block;
 
 typedef struct {
@@ -36,14 +45,53 @@ typedef struct {
     const uint8_t *codes;
     const uint16_t *scales;
     float *y;
-    Block *blocks; /* [tiles, groups] */
+    const int64_t *places; /* Of the rows in y, if they are not in order. */
+    Block *blocks;         /* [tiles, groups] */
     int64_t rows, inputs, outputs, groups, panels, stream_bytes;
     int has_failed;
 } Product;
 
-Product read_product(const Call *call);
-/* Rounds x, and gives each panel to the task. Returns 0 if memory ran out. */
-int multiply(Call *call, Product *product, void (*multiply_panel)(void *product, size_t panel));
+/* The two tasks of a matmul. Each is given the product. */
+typedef struct {
+    void (*round_tile)(void *product, size_t tile);
+    void (*multiply_panel)(void *product, size_t panel);
+} Kernel;
+
+/* Of the first expert, with no y and no blocks. */
+Product read_product(const Call *call, int64_t rows, int64_t inputs);
+int multiply(Call *call, Kernel kernel);
+int multiply_experts(Call *call, Kernel kernel);
+
+/* Registers a kernel's plain operator, and the one for experts. */
+#define MATMULS(name, round_tile, multiply_panel)                                                        \
+    static int plain(Call *call) { return multiply(call, (Kernel){round_tile, multiply_panel}); }        \
+    static int mixed(Call *call) { return multiply_experts(call, (Kernel){round_tile, multiply_panel}); } \
+    OPERATOR("MatMul" name, plain, 1, FLOAT, UINT8, UINT16, INT32, FLOAT)                                \
+    OPERATOR("Experts" name, mixed, 1, FLOAT, UINT8, UINT16, INT32, FLOAT, INT64)
+
+INLINE int64_t divided_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+/* Give each lane the sum of the lanes that are a multiple of four away. */
+#define SUM_OVER_QUADS(x) \
+    UNROLL for (int step = LANES / 2; step >= 4; step /= 2) x += __builtin_shuffle(x, lane_numbers() ^ step)
+
+typedef void RoundGroup(const Product *product, const float *x, int64_t group, Block *block, int row);
+
+INLINE void round_groups(RoundGroup *round_group, const Product *product, int64_t tile) {
+    Block *blocks = product->blocks + tile * product->groups;
+    int64_t count = MIN(TILE, product->rows - tile * TILE), whole = product->inputs / GROUP;
+    for (int64_t group = 0; group < product->groups; group++) {
+        for (int row = 0; row < count; row++) {
+            const float *x = product->x + (tile * TILE + row) * product->inputs + group * GROUP;
+            float padded[GROUP];
+            if (group == whole)
+                x = memcpy(memset(padded, 0, sizeof padded), x, product->inputs % GROUP * sizeof(float));
+            round_group(product, x, group, blocks + group, row);
+        }
+    }
+}
+
+void rotate_and_round(void *product, size_t tile);
 
 /* While a panel serves many tiles from the cache, each fetches its part of the next panel, a group at a time. */
 INLINE void prefetch_part(const Product *product, const uint8_t *codes, int group_bytes, int64_t tile, int64_t tiles) {
@@ -55,7 +103,8 @@ INLINE void prefetch_part(const Product *product, const uint8_t *codes, int grou
 INLINE void store_totals(int count, const Product *product, int64_t panel, int64_t tile, float (*totals)[PANEL]) {
     int64_t width = product->outputs - panel * PANEL;
     for (int row = 0; row < count; row++) {
-        float *y = product->y + (tile * TILE + row) * product->outputs + panel * PANEL;
+        int64_t place = product->places ? product->places[tile * TILE + row] : tile * TILE + row;
+        float *y = product->y + place * product->outputs + panel * PANEL;
         if (width >= PANEL)
             memcpy(y, totals[row], sizeof *totals);
         else

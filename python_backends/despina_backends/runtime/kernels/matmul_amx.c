@@ -52,9 +52,9 @@ INLINE void add_sums(int count, const Block *block, const uint16_t *scales, Sums
     UNROLL for (int side = 0; side < 2; side++) {
         Floats scale = load_bfloats(scales + side * LANES);
         for (int row = 0; row < count; row++) {
-            Floats sum = __builtin_convertvector(((Ints *)sums[row])[side] + block->starts[row][0], Floats);
+            Floats sum = __builtin_convertvector(((Ints *)sums[row])[side] + block->rows[row].starts[0], Floats);
             Floats *total = (Floats *)totals[row] + side;
-            *total = multiply_add(sum, scale * block->scales[row], *total);
+            *total = multiply_add(sum, scale * block->rows[row].scale, *total);
         }
     }
 }
@@ -113,7 +113,7 @@ static void try_amx(void) {
     for (int i = 0; i < GROUPS * PANEL; i++) scales[i] = 0x3F80 + i;
     for (int i = 0; i < 3 * GROUPS * TILE; i++) {
         for (int quad = 0; quad < QUADS; quad++) blocks[i / TILE].quads[i % TILE][quad] = state *= 747796405;
-        blocks[i / TILE].scales[i % TILE] = blocks[i / TILE].starts[i % TILE][0] = i + 1;
+        blocks[i / TILE].rows[i % TILE].scale = blocks[i / TILE].rows[i % TILE].starts[0] = i + 1;
     }
     Product product = {.codes = codes, .scales = scales, .y = *y[0], .blocks = blocks, .rows = ROWS, .outputs = PANEL,
                        .groups = GROUPS, .stream_bytes = sizeof codes / STREAMS};

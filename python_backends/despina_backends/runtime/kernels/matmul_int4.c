@@ -3,8 +3,7 @@
  *   codes   uint8  [STREAMS, panels, groups, bytes]   two quads of every column, the first in the low nibbles
  *   scales  uint16 [panels, superblocks, words]       each a `Superblock`
  *
- * matmul.h has the other inputs. The blocks are those of GGUF's Q4_K, with wider scales, and GPTQ's groups are whole
- * numbers of them. A run of whole panels is a matrix of its own, as an expert's would be. */
+ * matmul.h has the other inputs. The blocks are those of GGUF's Q4_K, with wider scales. */
 #include "matmul.h"
 
 enum { GROUP_BYTES = GROUP * PANEL / 2, PAIRS_IN_BLOCK = GROUP / 16, SUPER_GROUPS = 4 };
@@ -43,8 +42,8 @@ INLINE void add_block(const int count, const int fetches, const int half, const 
         UNROLL for (int row = 0; row < count; row++) {
             Floats *total = (Floats *)&totals[first + row][at];
             Floats sum = __builtin_convertvector(widened(sums[row][side]), Floats) * scale;
-            sum = multiply_add(splat(x->sums[first + row][half]), minimum, sum);
-            *total = multiply_add(sum, splat(x->scales[first + row]), *total);
+            sum = multiply_add(splat(x->rows[first + row].sums[half]), minimum, sum);
+            *total = multiply_add(sum, splat(x->rows[first + row].scale), *total);
         }
     }
 }
@@ -77,8 +76,4 @@ INLINE void multiply_tile(const int count, const int streams, const Product *pro
 
 DEFINE_PANEL_TASK(multiply_panel, multiply_tile)
 
-static int matmul_int4(Call *call) {
-    Product product = read_product(call);
-    return multiply(call, &product, multiply_panel);
-}
-OPERATOR("MatMulInt4", matmul_int4, 1, FLOAT, UINT8, UINT16, INT32, FLOAT)
+MATMULS("Int4", rotate_and_round, multiply_panel)

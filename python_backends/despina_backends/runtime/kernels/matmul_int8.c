@@ -14,7 +14,7 @@ INLINE void add_group(const int count, const int fetches, const Block *block, in
     Ints sums[TILE][2], wide[TILE][2] = {0};
     UNROLL for (int span = 0; span < SPANS; span++) {
         UNROLL for (int row = 0; row < count; row++)
-            sums[row][0] = sums[row][1] = (Ints){0} + block->starts[first + row][span];
+            sums[row][0] = sums[row][1] = (Ints){0} + block->rows[first + row].starts[span];
         UNROLL for (int quad = span * SPAN; quad < (span + 1) * SPAN; quad++) {
             const uint8_t *at = codes + quad % STREAMS * stream_bytes + (quad / STREAMS * PANEL + column) * 4;
             UNROLL for (int line = 0; fetches && line < LANES / 8; line++) prefetch(at + PREFETCH_BYTES + line * 64);
@@ -34,7 +34,7 @@ INLINE void add_group(const int count, const int fetches, const Block *block, in
         UNROLL for (int row = 0; row < count; row++) {
             Floats *total = (Floats *)&totals[first + row][column] + side;
             Floats sum = __builtin_convertvector(wide[row][side], Floats);
-            *total = multiply_add(sum, scale * block->scales[first + row], *total);
+            *total = multiply_add(sum, scale * block->rows[first + row].scale, *total);
         }
     }
 }
@@ -63,11 +63,11 @@ DEFINE_PANEL_TASK(multiply_panel, multiply_tile)
 
 void multiply_int8_panel(void *product, size_t panel) { multiply_panel(product, panel); }
 
-static int matmul_int8(Call *call) {
-    Product product = read_product(call);
+static void multiply_panel_by_either(void *product, size_t panel) {
 #ifdef __AMX_INT8__
-    if (product.rows >= AMX_ROWS && has_amx()) return multiply(call, &product, multiply_int8_panel_amx);
+    if (((Product *)product)->rows >= AMX_ROWS && has_amx()) return multiply_int8_panel_amx(product, panel);
 #endif
-    return multiply(call, &product, multiply_panel);
+    multiply_panel(product, panel);
 }
-OPERATOR("MatMulInt8", matmul_int8, 1, FLOAT, UINT8, UINT16, INT32, FLOAT)
+
+MATMULS("Int8", rotate_and_round, multiply_panel_by_either)

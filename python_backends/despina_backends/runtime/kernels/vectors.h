@@ -35,8 +35,10 @@ INLINE void narrow(uint16_t *at, Floats x) { _mm256_storeu_si256((__m256i *)at, 
 INLINE Floats load_signed(const int8_t *at) {
     return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)at)));
 }
-INLINE Floats load_unsigned(const uint8_t *at) {
-    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((void *)at)));
+INLINE Ints load_bytes(const uint8_t *at) { return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((void *)at)); }
+/* Each byte becomes the entry that it names, of the table's 16. */
+INLINE Ints looked_up(const uint8_t *table, Ints bytes) {
+    return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((void *)table)), (__m512i)bytes);
 }
 
 /* A quad is four adjacent inputs, a byte each. */
@@ -57,8 +59,9 @@ INLINE void narrow(uint16_t *at, Floats x) { _mm_storeu_si128((__m128i *)at, _mm
 INLINE Floats load_signed(const int8_t *at) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)at)));
 }
-INLINE Floats load_unsigned(const uint8_t *at) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)at)));
+INLINE Ints load_bytes(const uint8_t *at) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((void *)at)); }
+INLINE Ints looked_up(const uint8_t *table, Ints bytes) {
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table)), (__m256i)bytes);
 }
 
 INLINE void store_quads(int32_t *at, Ints x) {
@@ -83,6 +86,8 @@ INLINE Ints add_quads(Ints sum, Ints weights, int32_t quad) {
 #endif
     return sum;
 }
+/* The same, to a sum that is wide already. */
+INLINE Ints add_quads_widely(Ints sum, Ints weights, int32_t quad) { return add_quads(sum, weights, quad); }
 
 #else
 
@@ -95,8 +100,15 @@ INLINE Ints add_quads(Ints sum, Ints weights, int32_t quad) {
     __asm__ volatile("" : "+x"(sum)); /* Or the compiler reorders the additions, and runs out of registers. */
     return sum;
 }
+INLINE Ints add_quads_widely(Ints sum, Ints weights, int32_t quad) {
+    sum += widened((Ints)_mm256_maddubs_epi16((__m256i)weights, _mm256_set1_epi32(quad)));
+    __asm__ volatile("" : "+x"(sum));
+    return sum;
+}
 
 #endif
+
+INLINE Floats load_unsigned(const uint8_t *at) { return __builtin_convertvector(load_bytes(at), Floats); }
 
 INLINE Ints lane_numbers(void) {
     Ints numbers;
