@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
+from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, find_config
 from despina_backends.core.kind import GIB, ModelKind, Prepared, StageSpec
-from despina_backends.core.machine import usable_memory
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_wire.base import Record
-from despina_wire.errors import SetupError
 
 if TYPE_CHECKING:
     from despina_backends.runtime.spec import GraphSpec
@@ -20,7 +18,8 @@ ContextLength = Annotated[int, Meta(ge=2)]
 
 STEP_TOKENS = 128
 """The default on a CPU."""
-_WEIGHT_BYTES = {"fp32": 4.0, "int8": 1.03, "int4": 0.6}
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+_IMAGE_TEXT = ("ForConditionalGeneration", "ForImageTextToText", "ForVision2Seq")
 
 
 class PromptOptions(Record, kw_only=True):
@@ -54,55 +53,57 @@ class EngineOptions(DeviceOptions, kw_only=True):
 
 
 def _is_language_model(checkpoint: Checkpoint) -> bool:
-    config = checkpoint.read("config.json")
-    architectures = config.get("architectures") or []
-    is_causal = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+    """A vision-language model is one too: if the vision kind has passed it over, it serves text."""
+    config = checkpoint.text_config()
+    architectures = checkpoint.read("config.json").get("architectures") or []
+    has_decoder = "vision_config" in config and not config.get("is_encoder_decoder")
+    endings = (*_CAUSAL, *_IMAGE_TEXT) if has_decoder else _CAUSAL
+    is_causal = any(name.endswith(endings) for name in architectures)
     return bool(config) and (is_causal or checkpoint.is_encoder_decoder() or not architectures)
 
 
 def _graph_specs(source: str, context_length: int | None) -> list["GraphSpec"]:
     from despina_backends.llm.models.graph import decoder_spec
+    from despina_backends.llm.preflight import require_known_family
 
+    require_known_family(source, find_config(source, ["config.json"]))
     return [decoder_spec(find_checkpoint(source), context_length)]
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     from despina_backends.llm.models.graph import decoder_spec, find_draft, takes_device_path, tries_export
+    from despina_backends.llm.preflight import admit
     from despina_backends.llm.tokenizer import find_tokenizer
-    from despina_backends.runtime.graph import count_weights, device_memory, prepare_export
-    from despina_backends.runtime.placement import place
+    from despina_backends.runtime.graph import TORCH_BYTES, prepare_export, stage_memory
+    from despina_backends.runtime.placement import Placement, place
 
-    checkpoint, options = find_checkpoint(source), stage_options(source, parameters, "generate", EngineOptions)
-    prepared, placement = Prepared(str(checkpoint.folder)), place(options)
-    if not checkpoint.is_encoder_decoder():
-        find_tokenizer(checkpoint)
+    options = stage_options(source, parameters, "generate", EngineOptions)
+    placement, has_lora = place(options), bool(options.lora)
+    checkpoint, size = admit(source, placement, has_lora=has_lora)
+    prepared = Prepared(str(checkpoint.folder))
+    if options.draft_model and not takes_device_path(placement):
+        _, draft_size = admit(options.draft_model, Placement())
     draft = find_draft(checkpoint, options.draft_model, placement)
-    if takes_device_path(placement) and not checkpoint.is_encoder_decoder():
-        if tries_export(checkpoint, placement, has_lora=bool(options.lora)):
+    if checkpoint.is_encoder_decoder():
+        prepared.weight_bytes = size + TORCH_BYTES
+        return prepared
+    find_tokenizer(checkpoint)
+    if takes_device_path(placement):
+        if tries_export(checkpoint, placement, has_lora=has_lora):
             prepare_export(decoder_spec(checkpoint, options.context_length), placement)
-        prepared.include(device_memory(count_weights(checkpoint.weight_files()), placement))
+        prepared.include(stage_memory(size, placement))
         return prepared
-    if checkpoint.is_encoder_decoder():  # Its weights may be a pickle, which cannot be counted unread.
-        prepared.weight_bytes = sum(path.stat().st_size for path in checkpoint.weight_files())
-        return prepared
-    prepared.weight_bytes = _prepare_on_host(source, checkpoint, options.cpu_precision)
+    prepared.weight_bytes = _prepare_on_host(checkpoint, size, options.cpu_precision)
     if draft:
-        prepared.weight_bytes += _prepare_on_host(options.draft_model, draft, None)
+        prepared.weight_bytes += _prepare_on_host(draft, draft_size, None)
     return prepared
 
 
-def _prepare_on_host(source: str, checkpoint: Checkpoint, precision: str | None) -> int:
-    """Returns the bytes of its weights. A model that could never load is refused before its graph is built."""
-    from despina_backends.llm.models.families import has_graph
+def _prepare_on_host(checkpoint: Checkpoint, size: int, precision: str | None) -> int:
+    """Returns the bytes of its weights. `size` is their estimate."""
     from despina_backends.llm.models.graph import find_graph
-    from despina_backends.runtime.graph import TORCH_BYTES, count_weights
+    from despina_backends.runtime.graph import TORCH_BYTES
 
-    is_emitted, num_weights = has_graph(checkpoint.read("config.json")), count_weights(checkpoint.weight_files())
-    chosen = (precision or "int8") if is_emitted else "fp32"
-    if (size := int(num_weights * _WEIGHT_BYTES[chosen])) > usable_memory():
-        sizes = f"'{source}' needs about {size >> 20} MiB in {chosen}, and this machine has {usable_memory() >> 20} MiB"
-        remedy = "--precision int4, or " if is_emitted and chosen != "int4" else ""
-        raise SetupError(f"{sizes}; try {remedy}a smaller model.")
     if not (graph := find_graph(checkpoint, precision)):
         return size + TORCH_BYTES
     if graph.why_no_kernels:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import onnxruntime
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from despina_backends.core.kind import GIB, Prepared
+from despina_backends.core.safetensors_header import read_entries
 from despina_backends.runtime.cpu import CpuSession, find_cpu_graph
 from despina_backends.runtime.exports import find_plan, first_export
 from despina_backends.runtime.placement import Placement
@@ -95,19 +95,16 @@ def prepare_export(spec: GraphSpec, placement: Placement) -> bool:
 
 
 def device_memory(num_weights: int, placement: Placement) -> Prepared:
+    return stage_memory(num_weights * (4 if placement.precision == "fp32" else 2), placement)
+
+
+def stage_memory(weight_bytes: int, placement: Placement) -> Prepared:
     """The memory of a stage that runs an export or torch."""
-    size = num_weights * (4 if placement.precision == "fp32" else 2)
     if placement.gpu:
-        return Prepared(weight_bytes=TORCH_BYTES, gpu_bytes={placement.device: size + _GPU_STAGE_BYTES})
-    return Prepared(weight_bytes=TORCH_BYTES + size)
+        return Prepared(weight_bytes=TORCH_BYTES, gpu_bytes={placement.device: weight_bytes + _GPU_STAGE_BYTES})
+    return Prepared(weight_bytes=TORCH_BYTES + weight_bytes)
 
 
 def count_weights(files: Iterable[Path]) -> int:
-    count = 0
-    for path in files:
-        try:
-            with safe_open(path, "numpy") as file:
-                count += sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
-        except SafetensorError as error:
-            raise SetupError(f"Cannot read {path}: {error}.") from None
-    return count
+    """Of unquantized safetensors files."""
+    return sum(math.prod(entry.shape) for path in files for entry in read_entries([path]).values())

@@ -4,7 +4,6 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from despina_backends.core.checkpoint import find_checkpoint
-from despina_backends.llm import kind
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_wire.errors import RequestError, SetupError
@@ -58,9 +57,3 @@ def test_sliding_layers_need_no_memory_for_a_long_context(tmp_path):
     folder = write_tiny("mistral", tmp_path, max_position_embeddings=8192)
     with running_engine(folder, kv_cache_mb=1) as engine:
         assert Run(engine, list(range(8000)), max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
-
-
-def test_a_model_too_large_for_the_machine_is_refused_before_it_is_built(monkeypatch, small):
-    monkeypatch.setattr(kind, "usable_memory", lambda: 100 << 20)
-    with pytest.raises(SetupError, match="about 132 MiB in int8, and this machine has 100 MiB; try --precision int4"):
-        kind.CHAT.prepare(str(small.folder), {})

@@ -30,10 +30,6 @@ class Stored(ABC):
             return torch.stack([_values(self.read(expert)) for expert in range(self.shape[0])])
         return _values(self.read(None))
 
-    def rows(self, rows: slice) -> torch.Tensor:
-        """The values of some rows of a matrix."""
-        return _values(self.read(None)[rows])
-
 
 def _values(read: torch.Tensor | QuantizedMatrix) -> torch.Tensor:
     return torch.from_numpy(dequantized(read)) if isinstance(read, QuantizedMatrix) else read

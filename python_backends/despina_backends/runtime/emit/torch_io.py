@@ -42,10 +42,6 @@ class Weights:
         """In its stored type, or dequantized to float32."""
         return self._find(name).tensor()
 
-    def rows(self, name: str, rows: slice) -> torch.Tensor:
-        """The same for a part of a table, which may be too large to dequantize at once."""
-        return self._find(name).rows(rows)
-
     def weight(self, name: str) -> Floats:
         return self.stored(name).float().numpy()
 
