@@ -3,7 +3,8 @@
 python benchmarks/limits.py [MODEL] [--precision int8]
 
 Each pass takes turns with a loop that only reads as many bytes, or only multiplies as many. A prefill's count has its
-attention, which runs in float32 at a quarter of that rate at best. AMX's limit is not measured.
+attention, which runs in float32 at a quarter of that rate at best. AMX's limit is not measured. Of a mixture of
+experts, only single tokens are timed, since more read an unknown number of experts.
 """
 
 import argparse
@@ -19,10 +20,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+from onnx.external_data_helper import ExternalDataInfo
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.machine import usable_cores
-from despina_backends.llm.block_pool import blocks_for
+from despina_backends.llm.block_pool import PageStore, blocks_for
 from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.models.graph import find_graph
@@ -30,7 +33,7 @@ from despina_backends.llm.models.tables import DecoderTables
 from despina_backends.llm.runners.base import run_alone
 from despina_backends.llm.runners.pages import reserve
 from despina_backends.runtime import kernels
-from despina_backends.runtime.spec import WEIGHTS_FILE
+from despina_backends.runtime.spec import GRAPH_FILE
 
 DEPTH, ROUNDS = 3000, 9
 MEMORY_BYTES = 1 << 30
@@ -66,6 +69,27 @@ class Limits:
         return 10**11 * len(counts) / seconds(lambda: list(self._pool.map(self._library.multiply_bytes, counts)))
 
 
+def used_share(config: dict) -> float:
+    """Of the experts, by one token."""
+    num_experts = config.get("num_experts") or config.get("num_local_experts")
+    return (config.get("num_experts_per_tok") or config["top_k_experts"]) / num_experts if num_experts else 1
+
+
+def bytes_per_token(folder: Path, expert_share: float) -> float:
+    """Of the weights. Tables of which a token reads a few rows are left out."""
+    graph = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph
+    sizes = {each.name: ExternalDataInfo(each).length or 0 for each in graph.initializer}
+    return sum(
+        sizes.get(name, 0) * (expert_share if node.op_type.startswith("Experts") else node.op_type != "Gather")
+        for node in graph.node
+        for name in node.input
+    )
+
+
+def cached_bytes(store: PageStore, depth: int) -> int:
+    return store.page_bytes * (1 if store.is_recurrent else blocks_for(min(depth, store.window or depth)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -74,15 +98,18 @@ def main() -> None:
     checkpoint, limits = find_checkpoint(asked.model), Limits()
     runner = load_runner(checkpoint, EngineOptions(checkpoint="", precision=asked.precision))
     folder = find_graph(checkpoint, asked.precision).folder
-    weight_bytes, shape = (folder / WEIGHTS_FILE).stat().st_size, DecoderTables(folder).shape
+    shape, config = DecoderTables(folder).shape, checkpoint.text_config()
+    weight_bytes = bytes_per_token(folder, used_share(config))
     projections = [each for matmul in shape.matmuls for each in matmul]
     per_token = sum(each.inputs * each.outputs for each in projections)
     per_key = 2 * sum(each.outputs for each in projections if each.name.endswith("q_proj"))
     for store in runner.stores:
-        store.pages[: blocks_for(DEPTH + STEP_TOKENS)] = 0  # Untouched memory would be one page of zeros.
-    for rows, depth in [(1, 0), (8, 0), (1, DEPTH), (STEP_TOKENS, 0), (STEP_TOKENS, DEPTH)]:
+        # Untouched memory would be one page of zeros.
+        store.pages[: 1 if store.is_recurrent else blocks_for(DEPTH + STEP_TOKENS)] = 0
+    passes = [(1, 0), (8, 0), (1, DEPTH), (STEP_TOKENS, 0), (STEP_TOKENS, DEPTH)]
+    for rows, depth in [each for each in passes if each[0] == 1 or used_share(config) == 1]:
         if is_decode := rows <= 8:
-            work, limit = weight_bytes + blocks_for(depth) * sum(s.page_bytes for s in runner.stores), limits.bytes_read
+            work, limit = weight_bytes + sum(cached_bytes(each, depth) for each in runner.stores), limits.bytes_read
         else:
             work, limit = rows * (per_token + per_key * (depth + rows / 2)), limits.multiplications
         run = partial(run_alone, runner, depth, list(range(100, 100 + rows)), rows if is_decode else 1)

@@ -110,15 +110,17 @@ class CoreShare:
 
     def now(self) -> int:
         if (elapsed := time.monotonic() - self._looked_at) >= _CORE_SECONDS:
-            earlier, self._looked_at = self._cpu_seconds, time.monotonic()
-            self._cpu_seconds = {each: _cpu_seconds(each) for each in Roster.read().process_ids if each != os.getpid()}
-            loads = {
-                each: (seconds - earlier.get(each, seconds)) / elapsed for each, seconds in self._cpu_seconds.items()
-            }
-            # The stage before this one has worked too, but has stopped now that it has handed its request on.
-            busy = [load for each, load in loads.items() if load >= _BUSY_CORES and _is_running(each)]
-            self._share = share_of(self._cores, busy)
+            self._looked_at = time.monotonic()
+            with suppress(OSError):  # With no file descriptor to spare, say, the last share stands.
+                self._share = share_of(self._cores, self._busy_loads(elapsed))
         return self._share
+
+    def _busy_loads(self, elapsed: float) -> list[float]:
+        earlier = self._cpu_seconds
+        self._cpu_seconds = {each: _cpu_seconds(each) for each in Roster.read().process_ids if each != os.getpid()}
+        loads = {each: (seconds - earlier.get(each, seconds)) / elapsed for each, seconds in self._cpu_seconds.items()}
+        # The stage before this one has worked too, but has stopped now that it has handed its request on.
+        return [load for each, load in loads.items() if load >= _BUSY_CORES and _is_running(each)]
 
 
 def share_of(cores: int, busy: list[float]) -> int:

@@ -61,7 +61,8 @@ class Runner(Protocol):
 
 def run_alone(runner: Runner, start: int, token_ids: list[int], num_logits: int) -> LogitsRows:
     """Run a chunk with no engine. Its sequence takes the first slot, and the first pages."""
-    pages = [list(range(blocks_for(start + len(token_ids))))] * len(runner.stores)
+    blocks = range(blocks_for(start + len(token_ids)))
+    pages = [[0 if store.is_recurrent else block for block in blocks] for store in runner.stores]
     return runner.run([Chunk(0, start, token_ids, num_logits, pages=pages)])[0]
 
 

@@ -164,7 +164,7 @@ static void run_head(void *shared, size_t index) {
     /* A decayed number would become subnormal, which some CPUs take a hundred times as long over. */
     const unsigned modes = _mm_getcsr();
     _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
-    for (int64_t kept = 0; run->start && kept < run->start - source->num_added; kept++) {
+    for (int64_t kept = 0; run->start && kept < MIN(MAX_REWIND, run->start - source->num_added); kept++) {
         const float *row = draft_row(work, source, kept);
         add_token(work, head, row, row + work->width, state, stored, drafted + area);
         state = stored;
