@@ -117,15 +117,14 @@ def _open(path: Path) -> _Reader:
     with path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise UnusableError(f"{path.name} is not a GGUF file; download it again")
+        if file.read(4) == gguf.GGUF_VERSION.to_bytes(4, "big"):
+            raise UnusableError(f"{path.name} is for big-endian machines; give the usual, little-endian file")
     try:
-        reader = _Reader(path)
+        return _Reader(path)
     except EOFError:
         raise CutOffError(f"{path.name} is cut off or damaged in its metadata; download it again") from None
     except (ValueError, KeyError) as error:
         raise UnusableError(f"{path.name} is damaged ({error}); download it again") from None
-    if reader.byte_order != "I":
-        raise UnusableError(f"{path.name} is for big-endian machines; give the usual, little-endian file")
-    return reader
 
 
 def _tensor_info(name: str, file: int, offset: int, kind: int, shape: tuple[int, ...]) -> TensorInfo:

@@ -52,7 +52,9 @@ def find_files(source: str) -> Files | None:
         names = [str(each.relative_to(folder)) for pattern in ("*", "*/*") for each in folder.glob(pattern)]
     else:
         names = hub.file_names(base)
-    if not names and tag.lower().endswith(_SUFFIX):  # A mirror that lists nothing still serves a file by its name.
+    if tag and not (names or folder):  # A mirror that lists nothing still serves a file by its name.
+        if not tag.lower().endswith(_SUFFIX):
+            raise SetupError(f"The hub lists no files of '{base}'; check its name, or give '{base}:FILE.gguf'.")
         return Files(_shards(tag), base)
     stored = sorted(name for name in names if name.lower().endswith(_SUFFIX))
     if not tag and (not stored or any(map(_OTHER_WEIGHTS.search, names))):
