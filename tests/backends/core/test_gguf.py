@@ -251,6 +251,7 @@ def test_a_mirror_that_lists_nothing_serves_a_file_by_its_name(hub, write):
         ({"architecture": "clip"}, "an mmproj file.*give the model's own file"),
         ({"metadata": {"general.type": "adapter"}}, "only an adapter"),
         ({"metadata": {"llama.pooling_type": 3}}, "an embedding model"),
+        ({"metadata": {"llama.block_count": 30}}, "holds 2 of 30 layers"),
         ({"metadata": {"llama.block_count": None}}, "no 'llama.block_count'"),
         ({"metadata": {"llama.attention.key_length": "wide"}}, "metadata is damaged"),
         ({"metadata": {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "poro"}}, "pre-tokenizer 'poro'"),

@@ -47,6 +47,9 @@ def _require_language_model(header: Header) -> None:
 
 def _write(header: Header, manifest: Manifest, folder: Path) -> None:
     architecture, metadata = find_architecture(header.architecture), header.metadata
+    layers = {name.split(".")[1] for name in header.tensors if name.startswith("blk.")}
+    if len(layers) != header["block_count"]:
+        raise UnusableError(f"it holds {len(layers)} of {header['block_count']} layers; give the whole model's file")
     vocabulary = FileVocabulary(header)
     ids = {
         "bos_token_id": vocabulary.id_of("bos"),

@@ -61,8 +61,10 @@ class _Reader(gguf.GGUFReader):
         for name, field in self.fields.items():
             if field.types[0] == _ARRAY:
                 values[name] = self._arrays[field.offset + sum(part.nbytes for part in field.parts[:3])]
+            elif field.types[0] == _STRING:
+                values[name] = field.parts[-1].tobytes().decode(errors="replace")
             else:
-                values[name] = field.contents() if field.types[0] == _STRING else _plain(field.parts[-1][0])
+                values[name] = _plain(field.parts[-1][0])
         return values
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
