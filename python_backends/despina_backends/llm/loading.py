@@ -2,7 +2,8 @@
 
 import time
 from bisect import bisect_right
-from functools import partial
+
+import numpy as np
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.core.machine import usable_cores
@@ -14,14 +15,16 @@ from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.memory import host_budget, most_kv_bytes
 from despina_backends.llm.models.config import TextModel, choose_context_length
+from despina_backends.llm.models.families import has_graph
 from despina_backends.llm.models.graph import find_draft, find_graph, takes_device_path
 from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.models.tables import DecoderShape, DecoderTables
 from despina_backends.llm.runners.base import Runner, run_alone
 from despina_backends.llm.runners.graph_runner import GraphRunner, Layout, PaddedLayout, PagedLayout
-from despina_backends.llm.runners.slots import FLOAT_BYTES, HostSlotStore, bytes_per_token
+from despina_backends.llm.runners.precision import torch_precision
+from despina_backends.llm.runners.slots import HostSlotStore, bytes_per_token
 from despina_backends.llm.speculative import TIMED_ROWS, PassCost
-from despina_backends.runtime.placement import place
+from despina_backends.runtime.placement import Placement, place
 from despina_wire.errors import SetupError
 
 _TIMING_SECONDS = 0.5
@@ -29,12 +32,13 @@ _DEVICE_COST = PassCost(first_row=24, early_row=0.1, late_row=0.8)
 """Far fewer rows than a GPU's arithmetic allows, since a draft widens every row of its batch."""
 
 
-def host_slots(shapes: KVShapes, model_context: int, options: EngineOptions) -> HostSlotStore:
+def host_slots(shapes: KVShapes, model_context: int, options: EngineOptions, precision: str = "fp32") -> HostSlotStore:
     context_length = choose_context_length(options.context_length, model_context)
+    dtype = np.dtype(np.float32 if precision == "fp32" else np.int16)  # NumPy has no bf16, so torch views these.
     try:
-        return HostSlotStore(shapes, options.max_sequences, context_length)
+        return HostSlotStore(shapes, options.max_sequences, context_length, dtype)
     except OSError:
-        size = options.max_sequences * context_length * bytes_per_token(shapes, FLOAT_BYTES) >> 30
+        size = options.max_sequences * context_length * bytes_per_token(shapes, dtype.itemsize) >> 30
         message = f"Cannot reserve {size} GiB of address space"
         raise SetupError(f"{message}; lower --max-sequences or --context-length.") from None
 
@@ -47,10 +51,10 @@ def paged_layout(shape: DecoderShape, precision: str, options: EngineOptions, ma
         raise SetupError(f"Cannot reserve {max_bytes >> 20} MiB of address space; set --memory-budget.") from None
 
 
-def load_runner(checkpoint: Checkpoint, options: EngineOptions) -> Runner:
-    """For the CPU."""
+def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Placement | None = None) -> Runner:
+    """For the CPU. The placement's notes learn why a model runs in torch, and how."""
     threads, adapters = options.threads or usable_cores(), read_adapters(options.lora)
-    if graph := find_graph(checkpoint, options.precision):
+    if has_graph(checkpoint.read("config.json")) and (graph := find_graph(checkpoint, options.precision)):
         tables = DecoderTables(graph.folder)
         shape = tables.shape
         if graph.kernels:
@@ -60,14 +64,28 @@ def load_runner(checkpoint: Checkpoint, options: EngineOptions) -> Runner:
         return GraphRunner(graph, tables, layout, threads, adapters)
     from despina_backends.llm.runners.torch_runner import load_torch_runner
 
-    slots_for = partial(host_slots, model_context=checkpoint.context_length(), options=options)
-    return load_torch_runner(checkpoint, slots_for, threads, adapters)
+    precision, why = torch_precision(checkpoint, options.precision)
+    context = choose_context_length(options.context_length, checkpoint.context_length())
+    runner, shortfall = load_torch_runner(
+        checkpoint,
+        precision,
+        threads,
+        adapters,
+        context,
+        lambda shapes, _: host_slots(shapes, context, options, precision),
+    )
+    if placement:
+        kind = checkpoint.read("config.json").get("model_type")
+        placement.notes += filter(None, [f"this '{kind}' model has no graph", f"{precision}, since {why}", shortfall])
+    return runner
 
 
 def load_engine(options: EngineOptions) -> LLMEngine:
     checkpoint, placement = find_checkpoint(options.checkpoint), place(options)
     model, draft = TextModel.read(checkpoint), find_draft(checkpoint, options.draft_model, placement)
-    if takes_device_path(placement):
+    # bf16 on a CPU checks the GPU's path, unless the model runs in torch anyway.
+    is_cpu_bf16 = placement.precision == "bf16" and not placement.gpu and placement.runner != "torch"
+    if takes_device_path(placement) and not (is_cpu_bf16 and not has_graph(checkpoint.read("config.json"))):
         from despina_backends.llm.runners.device.loading import DeviceLoader
 
         loader = DeviceLoader(checkpoint, options, placement)
@@ -75,7 +93,7 @@ def load_engine(options: EngineOptions) -> LLMEngine:
         _time_pass(runner, 1)  # It shows now that the model runs.
         setup = EngineSetup(_DEVICE_COST, lambda *_: budget, runner.context_length)
     else:
-        runner = load_runner(checkpoint, options)
+        runner = load_runner(checkpoint, options, placement)
         setup = _host_setup(runner, draft, options)
     return LLMEngine(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
 
@@ -85,6 +103,10 @@ def _host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions
     if draft and options.draft_tokens:
         own = EngineOptions(checkpoint="", threads=options.threads, max_sequences=options.max_sequences)
         draft_runner = load_runner(draft, own)
+        if any(store.is_recurrent for store in draft_runner.stores):
+            raise SetupError("A draft model cannot have a recurrent state; choose one that has only attention.")
+        if not KVCache(stores, KVBudget(0), STEP_TOKENS).can_rewind:
+            raise SetupError("This model's state cannot take back a wrong draft; leave out --draft-model.")
         draft_model = DraftModel(draft_runner, _measure(draft_runner), runner, cost)
         stores = [*stores, *draft_model.stores]
     most_bytes = most_kv_bytes(options)

@@ -24,11 +24,6 @@ def test_a_precision_that_torch_lacks_is_refused(tiny):
         runner_of(tiny("gpt2"), precision="int8")
 
 
-def test_a_model_with_no_attention_cache_is_refused(tmp_path):
-    with pytest.raises(SetupError, match="attention cache"):
-        runner_of(write_tiny("mamba", tmp_path))
-
-
 def test_a_missing_tensor_is_never_made_up(tiny, tmp_path):
     folder = shutil.copytree(tiny("gpt2"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")

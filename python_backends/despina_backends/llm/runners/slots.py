@@ -7,16 +7,15 @@ page with another, and the pages that stay cached are copied out when it leaves.
 import math
 import mmap
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
 from despina_backends.llm.models.shapes import KVShapes
-from despina_backends.llm.runners.base import Floats
 from despina_backends.llm.runners.pages import reserve
-
-FLOAT_BYTES = 4
 
 
 def bytes_per_token(shapes: KVShapes, item_bytes: int) -> int:
@@ -80,21 +79,26 @@ class SlotStore(PageStore):
     def _clear(self, slot: int) -> None: ...
 
 
+SlotsFor = Callable[[KVShapes, int], SlotStore]
+"""Makes the slots for tensors of these shapes, if each sequence takes this many bytes besides."""
+
+
 class HostSlotStore(SlotStore):
     """A slot is only address space: Linux supplies memory as tokens are written, and takes it back when they leave."""
 
-    def __init__(self, shapes: KVShapes, num_slots: int, context_length: int) -> None:
+    def __init__(self, shapes: KVShapes, num_slots: int, context_length: int, dtype: DTypeLike = np.float32) -> None:
+        self._dtype = np.dtype(dtype)
         self._mappings: list[mmap.mmap] = []
         # A whole number of the system's pages for each head, whatever its size.
-        capacity = context_length + -context_length % (mmap.PAGESIZE // FLOAT_BYTES)
-        super().__init__(shapes, num_slots, context_length, capacity, FLOAT_BYTES)
+        capacity = context_length + -context_length % (mmap.PAGESIZE // self._dtype.itemsize)
+        super().__init__(shapes, num_slots, context_length, capacity, self._dtype.itemsize)
 
-    def _allocate(self, dimensions: tuple[int, ...]) -> Floats:
+    def _allocate(self, dimensions: tuple[int, ...]) -> NDArray[Any]:
         # With huge pages, a slot's first token would take 2 MiB for every head.
-        self._mappings.append(reserve(FLOAT_BYTES * math.prod(dimensions), mmap.MADV_NOHUGEPAGE))
-        return np.frombuffer(self._mappings[-1], np.float32).reshape(dimensions)
+        self._mappings.append(reserve(self._dtype.itemsize * math.prod(dimensions), mmap.MADV_NOHUGEPAGE))
+        return np.frombuffer(self._mappings[-1], self._dtype).reshape(dimensions)
 
-    def _clone(self, tensor: Floats) -> Floats:
+    def _clone(self, tensor: NDArray[Any]) -> NDArray[Any]:
         return tensor.copy()
 
     def _clear(self, slot: int) -> None:

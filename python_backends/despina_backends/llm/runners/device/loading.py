@@ -22,10 +22,12 @@ from despina_backends.llm.runners.device.cuda_graphs import CudaRecorder
 from despina_backends.llm.runners.device.runner import DeviceRunner, DeviceSlotStore, PaddedBatch
 from despina_backends.llm.runners.device.static import PRECISIONS, NotStaticError, StaticNetwork
 from despina_backends.llm.runners.slots import bytes_per_token
-from despina_backends.llm.runners.torch_runner import LoraHooks, TorchRunner, load_model
+from despina_backends.llm.runners.torch_hooks import LoraHooks
+from despina_backends.llm.runners.torch_runner import choose_runner
 from despina_backends.runtime.accelerated import AcceleratedGraph, release_memory
 from despina_backends.runtime.graph import open_export
 from despina_backends.runtime.placement import Placement
+from despina_backends.runtime.pretrained import load_decoder
 from despina_wire.errors import SetupError
 
 WORK_BYTES = 1 << 30
@@ -100,14 +102,14 @@ class DeviceLoader:
         try:
             if is_exported and (graph := open_export(decoder_spec(checkpoint, self._context_length), placement)):
                 network = ExportedNetwork(graph)
-                return DeviceRunner(network, self._kv_cache(network.shapes, network.dtype))
+                return DeviceRunner(network, self._kv_cache(network.dtype, network.shapes))
             return self._in_torch()
         except torch.OutOfMemoryError:
             raise SetupError(f"{checkpoint.folder} does not fit in what is free of {placement.device}.") from None
 
     def _in_torch(self) -> Runner:
         placement, adapters = self._placement, read_adapters(self.options.lora)
-        model = load_model(self._checkpoint, PRECISIONS[placement.torch_precision], placement.device, "eager")
+        model = load_decoder(self._checkpoint, PRECISIONS[placement.torch_precision], placement.device, "eager")
         lora_hooks, rope = LoraHooks(model, adapters), self._checkpoint.dynamic_rope()
         try:
             if rope and self._context_length > rope.original_length:
@@ -115,17 +117,20 @@ class DeviceLoader:
             network = StaticNetwork(model, CudaRecorder(model.device) if placement.gpu else None, lora_hooks.use)
         except NotStaticError as error:
             placement.pass_over(f"it takes transformers' own cache, and no CUDA graphs, since {error}")
-            slots_for = partial(self._kv_cache, dtype=model.dtype)
-            return TorchRunner(model, placement.torch_precision, lora_hooks, slots_for, rope)
+            slots_for = partial(self._kv_cache, model.dtype)
+            runner, shortfall = choose_runner(model, lora_hooks, rope, self._context_length, slots_for)
+            if shortfall:
+                placement.pass_over(shortfall)
+            return runner
         if network.why_no_graphs:
             placement.pass_over(f"it has no CUDA graphs, since {network.why_no_graphs}")
-        return DeviceRunner(network, self._kv_cache(network.shapes, network.dtype))
+        return DeviceRunner(network, self._kv_cache(network.dtype, network.shapes))
 
-    def _kv_cache(self, shapes: KVShapes, dtype: torch.dtype) -> DeviceSlotStore:
+    def _kv_cache(self, dtype: torch.dtype, shapes: KVShapes, state_bytes: int = 0) -> DeviceSlotStore:
         device = self._placement.device
         release_memory()
         free_bytes = torch.cuda.mem_get_info(device)[0] if self._placement.gpu else free_memory() // 2 + WORK_BYTES
-        slot_bytes = capacity_for(self._context_length) * bytes_per_token(shapes, dtype.itemsize)
+        slot_bytes = capacity_for(self._context_length) * bytes_per_token(shapes, dtype.itemsize) + state_bytes
         budget = plan_budget(self.options, free_bytes, slot_bytes)
         self.budget = KVBudget(budget.num_slots * slot_bytes, idle=budget.prefix_cache_mb << 20)
         kv_cache = DeviceSlotStore(shapes, budget.num_slots, self._context_length, dtype, device)

@@ -17,11 +17,13 @@ from despina_backends.llm.models.shapes import MAX_DECODE_WIDTH
 from despina_backends.llm.runners.chunk import LoraRequest
 from despina_backends.llm.runners.device.cuda_graphs import CapturedGraphs, HostReads, Inputs, Recorder
 from despina_backends.llm.runners.device.runner import DeviceSlotStore, PaddedBatch, rounded
+from despina_backends.llm.runners.image_hooks import ImageHooks
 
 PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.1}
+"""By what part of their norm two ways of computing the same logits may differ."""
 _MAX_REPLAYED_LOGITS = 256
 _PROBE_TOKENS = 6
-_TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.1}
 
 IMPLEMENTATION = "despina_slots"
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -110,18 +112,10 @@ class StaticNetwork:
         self._model, self._use_adapter = model, use_adapter
         self.device, self.dtype = model.device, model.dtype
         self.precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
-        config, vision_config = model.config.get_text_config(), getattr(model.config, "vision_config", None)
-        self._has_mrope = hasattr(getattr(model.get_decoder(), "rotary_emb", None), "mrope_section") or (
-            "mrope_section" in (getattr(config, "rope_parameters", None) or {})
-        )
-        self._deepstack: list[Tensor] = []
-        """What joins the residual after each of the first layers, during a step with images."""
-        num_deepstack = len(getattr(vision_config, "deepstack_visual_indexes", ()))
-        self.embedding_width: int = model.get_input_embeddings().weight.shape[1] * (1 + num_deepstack)
+        self._images = ImageHooks(model)
+        self.embedding_width = self._images.width
         self.shapes: list[tuple[int, int]] = []
-        host_reads = self._take_over(config)
-        for index in range(num_deepstack):
-            model.get_decoder().layers[index].register_forward_hook(partial(self._add_deepstack, index))
+        host_reads = self._take_over(model.config.get_text_config())
         self.why_no_graphs = f"the model reads a tensor's value in {host_reads[0]}" if host_reads else ""
         self.graphs: CapturedGraphs | None = None
         if recorder and not host_reads:
@@ -141,7 +135,7 @@ class StaticNetwork:
         count, (rows, width) = len(batch.wanted), batch.token_ids.shape
         padded = max(rows, rounded(count))
         inputs = {name: torch.from_numpy(getattr(batch, name)) for name in ("token_ids", "positions", "starts")}
-        inputs |= {"axes": torch.from_numpy(batch.axes)} if self._has_mrope else {}
+        inputs |= {"axes": torch.from_numpy(batch.axes)} if self._images.has_mrope else {}
         key = batch.slots, width, batch.length, padded, batch.adapter and batch.adapter[0]
         if (
             self.graphs is not None
@@ -159,39 +153,19 @@ class StaticNetwork:
                 print(f"despina: Going on with no CUDA graphs, since {self.why_no_graphs}", file=sys.stderr, flush=True)
         inputs["wanted"] = torch.tensor(batch.wanted or [0])
         inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
-        return run(inputs | self._image_inputs(batch))[:count]
+        with self._images.placed(batch.embeddings):
+            return run(inputs)[:count]
 
     def _run(self, inputs: Inputs, next_cache: NextCache, length: int) -> tuple[Tensor, AttentionPass]:
         model, attention_pass = self._model, AttentionPass(next_cache, inputs["positions"], inputs["starts"], length)
-        given = {"input_ids": inputs["token_ids"]}
-        if "images" in inputs:
-            words = model.get_input_embeddings()(inputs["token_ids"])
-            first, *self._deepstack = inputs["images"].split(words.shape[-1], -1)
-            given = {"inputs_embeds": first.where(inputs["is_image"], words)}
-        positions = inputs["axes"].permute(2, 0, 1) if self._has_mrope else inputs["positions"]
+        positions = inputs["axes"].permute(2, 0, 1) if self._images.has_mrope else inputs["positions"]
 
         def narrow(_: object, arguments: tuple[Tensor]) -> Tensor:
             return arguments[0].flatten(0, 1).index_select(0, inputs["wanted"])[None]
 
-        try:
-            with attention_pass.active(), model.get_output_embeddings().register_forward_pre_hook(narrow):
-                return model(**given, position_ids=positions, use_cache=False).logits[0], attention_pass
-        finally:
-            self._deepstack = []
-
-    def _image_inputs(self, batch: PaddedBatch) -> Inputs:
-        if not batch.embeddings:
-            return {}
-        shape = batch.token_ids.shape
-        rows, is_image = torch.zeros(batch.token_ids.size, self.embedding_width), torch.zeros(shape, dtype=torch.bool)
-        for first, given in batch.embeddings:
-            rows[first : first + len(given)] = torch.tensor(given)
-            is_image.view(-1)[first : first + len(given)] = True
-        images = rows.view(*shape, -1).to(self.device, self.dtype)
-        return {"images": images, "is_image": is_image[..., None].to(self.device)}
-
-    def _add_deepstack(self, index: int, _module: object, _inputs: object, output: Tensor) -> Tensor:
-        return output + self._deepstack[index] if self._deepstack else output
+        with attention_pass.active(), model.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = model(input_ids=inputs["token_ids"], position_ids=positions, use_cache=False)
+        return output.logits[0], attention_pass
 
     @torch.no_grad()
     def _take_over(self, config: Any) -> list[str]:
@@ -207,7 +181,7 @@ class StaticNetwork:
             found, windows, host_reads = self._probe(token_ids)
             if windows != _stated_windows(config, len(windows)):
                 raise ValueError("its attention is not told of its windows")
-            if not (found.float() - expected).norm() <= _TOLERANCES[self.precision] * expected.norm():
+            if not (found.float() - expected).norm() <= TOLERANCES[self.precision] * expected.norm():
                 raise ValueError("it gives other logits from slots")
         except Exception as error:
             model.set_attn_implementation("eager")
