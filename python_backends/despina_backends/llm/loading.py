@@ -15,8 +15,7 @@ from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.memory import host_budget, most_kv_bytes
 from despina_backends.llm.models.config import TextModel, choose_context_length
-from despina_backends.llm.models.families import has_graph
-from despina_backends.llm.models.graph import find_draft, find_graph, takes_device_path
+from despina_backends.llm.models.graph import find_draft, find_graph, runs_on_graph, takes_device_path
 from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.models.tables import DecoderShape, DecoderTables
 from despina_backends.llm.runners.base import Runner, run_alone
@@ -54,7 +53,7 @@ def paged_layout(shape: DecoderShape, precision: str, options: EngineOptions, ma
 def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Placement | None = None) -> Runner:
     """For the CPU. The placement's notes learn why a model runs in torch, and how."""
     threads, adapters = options.threads or usable_cores(), read_adapters(options.lora)
-    if has_graph(checkpoint.read("config.json")) and (graph := find_graph(checkpoint, options.precision)):
+    if graph := find_graph(checkpoint, options.precision):
         tables = DecoderTables(graph.folder)
         shape = tables.shape
         if graph.kernels:
@@ -85,7 +84,7 @@ def load_engine(options: EngineOptions) -> LLMEngine:
     model, draft = TextModel.read(checkpoint), find_draft(checkpoint, options.draft_model, placement)
     # bf16 on a CPU checks the GPU's path, unless the model runs in torch anyway.
     is_cpu_bf16 = placement.precision == "bf16" and not placement.gpu and placement.runner != "torch"
-    if takes_device_path(placement) and not (is_cpu_bf16 and not has_graph(checkpoint.read("config.json"))):
+    if takes_device_path(placement) and not (is_cpu_bf16 and not runs_on_graph(checkpoint.read("config.json"))):
         from despina_backends.llm.runners.device.loading import DeviceLoader
 
         loader = DeviceLoader(checkpoint, options, placement)
@@ -105,10 +104,12 @@ def _host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions
         draft_runner = load_runner(draft, own)
         if any(store.is_recurrent for store in draft_runner.stores):
             raise SetupError("A draft model cannot have a recurrent state; choose one that has only attention.")
-        if not KVCache(stores, KVBudget(0), STEP_TOKENS).can_rewind:
+        if any(store.is_recurrent and not store.max_rewind for store in stores):
             raise SetupError("This model's state cannot take back a wrong draft; leave out --draft-model.")
         draft_model = DraftModel(draft_runner, _measure(draft_runner), runner, cost)
         stores = [*stores, *draft_model.stores]
+    elif options.draft_tokens and isinstance(runner, GraphRunner) and (head := runner.draft_head()):
+        draft_model = DraftModel(head, _measure(head), runner, cost)
     most_bytes = most_kv_bytes(options)
 
     def budget(used_bytes: int, needed_bytes: int) -> KVBudget:

@@ -7,6 +7,7 @@ from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, find_c
 from despina_backends.core.machine import usable_memory
 from despina_backends.llm.models.families import has_graph
 from despina_backends.llm.models.graph import runs_on_graph, takes_device_path, tries_export
+from despina_backends.llm.runners.precision import torch_precision
 from despina_backends.llm.weight_size import INDEX_FILE, WeightSize, estimate_weights, measure_weights
 from despina_backends.runtime.placement import Gpu, Placement
 from despina_wire.errors import SetupError
@@ -62,7 +63,7 @@ def _holding(checkpoint: Checkpoint, placement: Placement, has_lora: bool) -> Ho
         return Holding(placement.torch_precision, keeps_codes, ("bf16",), placement.gpu)
     if runs_on_graph(checkpoint.read("config.json")):
         return Holding(placement.cpu_precision or "int8", keeps_codes, ("int8", "int4"))
-    return Holding("fp32", keeps_codes, ("bf16",))
+    return Holding(torch_precision(checkpoint, placement.cpu_precision)[0], keeps_codes, ("bf16",))
 
 
 def _require_room(source: str, size: WeightSize, holding: Holding) -> None:

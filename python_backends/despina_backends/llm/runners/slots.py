@@ -15,7 +15,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
 from despina_backends.llm.models.shapes import KVShapes
-from despina_backends.llm.runners.pages import reserve
 
 
 def bytes_per_token(shapes: KVShapes, item_bytes: int) -> int:
@@ -94,6 +93,8 @@ class HostSlotStore(SlotStore):
         super().__init__(shapes, num_slots, context_length, capacity, self._dtype.itemsize)
 
     def _allocate(self, dimensions: tuple[int, ...]) -> NDArray[Any]:
+        from despina_backends.llm.runners.pages import reserve  # The GPU's check runs without what that imports.
+
         # With huge pages, a slot's first token would take 2 MiB for every head.
         self._mappings.append(reserve(self._dtype.itemsize * math.prod(dimensions), mmap.MADV_NOHUGEPAGE))
         return np.frombuffer(self._mappings[-1], self._dtype).reshape(dimensions)

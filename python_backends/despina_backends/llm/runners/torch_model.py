@@ -1,5 +1,6 @@
 """A model of transformers as the torch runners call it: on chunks, each with its adapter, positions and images."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from despina_backends.core.checkpoint import DynamicRope
 from despina_backends.llm.block_pool import PageStore
+from despina_backends.llm.models.families import image_layer_types
 from despina_backends.llm.runners.base import Logits, MultimodalChunk, positions_of
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.runners.device.static import PRECISIONS
@@ -25,6 +27,9 @@ class TorchModel:
         self.precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         self.images = ImageHooks(module)
         self._lora_hooks = lora_hooks
+        names = {"token_type_ids", "mm_token_type_ids"} & set(inspect.signature(module.forward).parameters)
+        self._image_marks = names if image_layer_types(module.config.to_dict()) else set()
+        """The arguments that tell the model which tokens see each other both ways."""
         self._rope = RopeHooks(module, rope) if rope else None
         try:
             self.vocab_size: int = self.run([Chunk(0, 0, [0, 0], 1)], use_cache=False)[0][0].shape[1]
@@ -48,6 +53,12 @@ class TorchModel:
             if isinstance(chunk, MultimodalChunk)
             for first, rows in chunk.embeddings
         ]
+        if embeddings and self._image_marks:
+            marks = torch.zeros_like(token_ids)
+            for first, rows in embeddings:
+                marks.view(-1)[first : first + len(rows)] = 1
+            past = max(chunk.start for chunk in chunks)
+            inputs |= dict.fromkeys(self._image_marks, torch.nn.functional.pad(marks, (past, 0)))
         with self.images.placed(embeddings):
             num_logits = max(1, *(chunk.num_logits for chunk in chunks))
             output = self.module(input_ids=token_ids, logits_to_keep=num_logits, return_dict=True, **inputs)

@@ -14,6 +14,7 @@ from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.memory import LEAST_PREFIX_BYTES
+from despina_backends.llm.models.families import image_layer_types
 from despina_backends.llm.models.graph import decoder_spec, device_context, tries_export
 from despina_backends.llm.models.shapes import MAX_PREFILL_WIDTH, KVShapes, capacity_for
 from despina_backends.llm.models.tables import DecoderTables
@@ -37,6 +38,8 @@ _FEW_SLOTS = 4
 
 class ExportedNetwork:
     """A decoder's export as a `Network`, on TensorRT or ONNX Runtime."""
+
+    reads_images_whole = False
 
     def __init__(self, graph: AcceleratedGraph) -> None:
         self._graph = graph
@@ -114,7 +117,10 @@ class DeviceLoader:
         try:
             if rope and self._context_length > rope.original_length:
                 raise NotStaticError(f"its rotary frequencies change beyond {rope.original_length} tokens")
-            network = StaticNetwork(model, CudaRecorder(model.device) if placement.gpu else None, lora_hooks.use)
+            recorder = CudaRecorder(model.device) if placement.gpu else None
+            network = StaticNetwork(
+                model, recorder, lora_hooks.use, image_layer_types(self._checkpoint.read("config.json"))
+            )
         except NotStaticError as error:
             placement.pass_over(f"it takes transformers' own cache, and no CUDA graphs, since {error}")
             slots_for = partial(self._kv_cache, model.dtype)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -98,7 +99,9 @@ def rounded(count: int) -> int:
     return 1 << (max(1, count) - 1).bit_length()
 
 
-def plan_batches(chunks: Sequence[Chunk], num_slots: int, context_length: int) -> Iterator[PaddedBatch]:
+def plan_batches(
+    chunks: Sequence[Chunk], num_slots: int, context_length: int, reads_images_whole: bool = False
+) -> Iterator[PaddedBatch]:
     def blank(slots: range, width: int, reach: int, adapter: LoraRequest | None) -> PaddedBatch:
         shape, length = (len(slots), width), min(context_length, max(_LEAST_LENGTH, rounded(reach)))
         token_ids, positions = np.zeros((2, *shape), np.int64)
@@ -110,8 +113,10 @@ def plan_batches(chunks: Sequence[Chunk], num_slots: int, context_length: int) -
         if (count := len(chunk.token_ids)) <= MAX_DECODE_WIDTH:
             groups[chunk.slot - chunk.slot % MAX_ROWS, chunk.adapter].append(chunk)
             continue
-        for first in range(0, count, MAX_PREFILL_WIDTH):
-            stop = min(count, first + MAX_PREFILL_WIDTH)
+        images = chunk.embeddings if reads_images_whole and isinstance(chunk, MultimodalChunk) else ()
+        cuts = range(0, count, MAX_PREFILL_WIDTH)
+        kept = [cut for cut in cuts if not any(at < cut < at + len(rows) for at, rows in images)]
+        for first, stop in pairwise([*kept, count]):
             batch = blank(range(chunk.slot, chunk.slot + 1), stop - first, chunk.start + stop, chunk.adapter)
             batch.put(chunk, first, stop)
             yield batch
@@ -133,6 +138,10 @@ class Network(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def reads_images_whole(self) -> bool:
+        """Whether an image's tokens see each other both ways, so that one batch must have them all."""
 
     def forward(self, batch: PaddedBatch, kv_cache: DeviceSlotStore) -> Tensor:
         """Write the batch into the KV cache, and return [wanted, vocab_size], which the caller then owns."""
@@ -156,7 +165,9 @@ class DeviceRunner:
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk]) -> list[list[DeviceLogits]]:
         kv_cache, parts, logit_slots = self._kv_cache, [], []
-        for batch in plan_batches(chunks, kv_cache.num_slots, kv_cache.context_length):
+        for batch in plan_batches(
+            chunks, kv_cache.num_slots, kv_cache.context_length, self._network.reads_images_whole
+        ):
             kv_cache.reach = max(kv_cache.reach, batch.length)
             parts.append(self._network.forward(batch, kv_cache))
             logit_slots += batch.logit_slots

@@ -1,7 +1,7 @@
 """A model of transformers over our static KV cache, with its decode steps replayed as CUDA graphs."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -36,12 +36,24 @@ NextCache = Callable[[Tensor], Tensor]
 class AttentionPass:
     """One forward pass's attention, which keeps the keys and values in our KV cache and not in transformers' own."""
 
-    def __init__(self, next_cache: NextCache, positions: Tensor, starts: Tensor, length: int) -> None:
+    def __init__(
+        self,
+        next_cache: NextCache,
+        positions: Tensor,
+        starts: Tensor,
+        length: int,
+        image_ends: dict[bool, Tensor] | None = None,
+    ) -> None:
+        """`image_ends` is by whether a layer has a window, for those in which an image's tokens see each other.
+
+        It gives the position of the last token that each token sees.
+        """
+        self._image_ends = image_ends or {}
         self._next_cache = next_cache
         self._length = length
         offsets = torch.arange(positions.shape[1], device=positions.device)
         self._cache_positions = (starts[:, None] + offsets)[:, None, :, None]
-        self._ages = positions[:, None, :, None] - torch.arange(length, device=positions.device)
+        self._positions, self._key_positions = positions, torch.arange(length, device=positions.device)
         self._masks: dict[tuple[int, int], Tensor] = {}
         self.windows: list[int] = []
         """Each layer's so far. 0 is none."""
@@ -55,16 +67,29 @@ class AttentionPass:
         finally:
             _current.reset(token)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float, window: int, cap: float) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int,
+        cap: float,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """The heads that share their keys stand as more queries of one head, so the cache is read once."""
         rows, heads, width, size = queries.shape
         self.windows.append(window)
         keys, values = self._append(keys), self._append(values)
         grouped = queries.reshape(rows, keys.shape[1], -1, size)
         mask = self._mask(window, heads // keys.shape[1], queries.dtype)
-        if cap:
-            scores = (grouped @ keys.mT * (scale / cap)).tanh() * cap + mask
-            attended = scores.softmax(-1, torch.float32).to(values.dtype) @ values
+        if cap or sinks is not None:
+            scores = grouped @ keys.mT * scale
+            scores = ((scores / cap).tanh() * cap if cap else scores) + mask
+            if sinks is not None:  # A head's sink is one more score, whose value is zero.
+                column = sinks[:, None].expand(rows, heads, width).reshape(*scores.shape[:3], 1)
+                scores = torch.cat([scores, column.to(scores.dtype)], -1)
+            attended = scores.softmax(-1, torch.float32)[..., : self._length].to(values.dtype) @ values
         else:
             attended = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
         return attended.reshape(rows, heads, width, -1).transpose(1, 2)
@@ -75,7 +100,9 @@ class AttentionPass:
 
     def _mask(self, window: int, repeats: int, dtype: torch.dtype) -> Tensor:
         if (window, repeats) not in self._masks:
-            is_hidden = (self._ages < 0) | (self._ages >= window) if window else self._ages < 0
+            is_hidden = self._key_positions > self._image_ends.get(window > 0, self._positions)[:, None, :, None]
+            if window:
+                is_hidden |= self._key_positions <= self._positions[:, None, :, None] - window
             mask = torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
             self._masks[window, repeats] = mask.repeat(1, 1, repeats, 1)
         return self._masks[window, repeats]
@@ -87,11 +114,11 @@ _current: ContextVar[AttentionPass] = ContextVar("pass")
 def _attention(
     _module: object, query: Tensor, key: Tensor, value: Tensor, attention_mask: object = None, **settings: Any
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or settings.get("s_aux") is not None:
-        raise NotImplementedError("its attention has a bias or sinks")
+    if attention_mask is not None:
+        raise NotImplementedError("its attention has a bias")
     scale = settings.get("scaling") or query.shape[-1] ** -0.5
     window, cap = settings.get("sliding_window") or 0, settings.get("softcap") or 0
-    return _current.get().attend(query, key, value, scale, window, cap), None
+    return _current.get().attend(query, key, value, scale, window, cap, settings.get("s_aux")), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -107,8 +134,13 @@ class StaticNetwork:
         model: Any,
         recorder: Recorder | None,
         use_adapter: Callable[[LoraRequest | None], None] = lambda _: None,
+        image_layer_types: Sequence[str] = (),
     ) -> None:
-        """`model` must have been loaded with eager attention, which ours is checked against."""
+        """`model` must have been loaded with eager attention, which ours is checked against.
+
+        In the types of layer that are given, an image's tokens see each other both ways.
+        """
+        self._image_layer_types = image_layer_types
         self._model, self._use_adapter = model, use_adapter
         self.device, self.dtype = model.device, model.dtype
         self.precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
@@ -121,6 +153,10 @@ class StaticNetwork:
         if recorder and not host_reads:
             result = torch.empty(_MAX_REPLAYED_LOGITS, self.vocab_size, dtype=self.dtype, device=self.device)
             self.graphs = CapturedGraphs(recorder, result)
+
+    @property
+    def reads_images_whole(self) -> bool:
+        return bool(self._image_layer_types)
 
     @property
     def name(self) -> str:
@@ -152,12 +188,18 @@ class StaticNetwork:
                 self.graphs, self.why_no_graphs = None, f"recording failed: {str(error).splitlines()[0]}"
                 print(f"despina: Going on with no CUDA graphs, since {self.why_no_graphs}", file=sys.stderr, flush=True)
         inputs["wanted"] = torch.tensor(batch.wanted or [0])
+        if batch.embeddings and self._image_layer_types:
+            inputs["image_ends"] = ends = inputs["positions"].clone()
+            for first, image in batch.embeddings:
+                ends.view(-1)[first : first + len(image)] = int(batch.positions.flat[first + len(image) - 1])
         inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
         with self._images.placed(batch.embeddings):
             return run(inputs)[:count]
 
     def _run(self, inputs: Inputs, next_cache: NextCache, length: int) -> tuple[Tensor, AttentionPass]:
-        model, attention_pass = self._model, AttentionPass(next_cache, inputs["positions"], inputs["starts"], length)
+        model, kinds = self._model, self._image_layer_types if "image_ends" in inputs else ()
+        image_ends = {kind == "sliding_attention": inputs["image_ends"] for kind in kinds}
+        attention_pass = AttentionPass(next_cache, inputs["positions"], inputs["starts"], length, image_ends)
         positions = inputs["axes"].permute(2, 0, 1) if self._images.has_mrope else inputs["positions"]
 
         def narrow(_: object, arguments: tuple[Tensor]) -> Tensor:

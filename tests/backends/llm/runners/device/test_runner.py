@@ -20,7 +20,7 @@ from despina_backends.llm.sampler import Sampler
 from despina_wire.events import Failed
 from despina_wire.sampling import Lora, Sampling
 from support import vision
-from support.checkpoints import ON_GRAPH, ON_TORCH, load_reference, reference_greedy, write_adapter, write_tiny
+from support.checkpoints import load_reference, reference_greedy, write_adapter, write_tiny
 from support.engines import Run, running_engine
 
 pytestmark = pytest.mark.slow
@@ -57,15 +57,15 @@ class TracedGraph(TorchDispatchMode):
 
 @pytest.fixture
 def traced(monkeypatch):
-    monkeypatch.setattr(loading, "StaticNetwork", lambda model, _, use: StaticNetwork(model, TracedGraph, use))
+    monkeypatch.setattr(loading, "StaticNetwork", lambda model, _, *more: StaticNetwork(model, TracedGraph, *more))
 
 
-@pytest.mark.parametrize("kind", [*ON_GRAPH, *ON_TORCH])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "ministral3", "gpt_oss", "gemma4_text", "gpt2", "bloom", "lfm2"])
 def test_replayed_steps_give_the_tokens_of_transformers(traced, tiny, kind):
     model = load_reference(tiny(kind))
     with running_engine(tiny(kind), runner="torch", step_tokens=40) as engine:
         (report,) = engine.describe().runs_on
-        if kind == "bloom":
+        if kind in ("bloom", "lfm2"):
             assert report.runner == "torch" and "transformers' own cache" in report.note
         else:
             assert (report.runner, report.note) == ("torch+graphs", "")
@@ -89,7 +89,7 @@ def test_a_recording_that_fails_costs_no_request(monkeypatch, tiny, capsys):
     def refuse(work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(loading, "StaticNetwork", lambda model, _, use: StaticNetwork(model, refuse, use))
+    monkeypatch.setattr(loading, "StaticNetwork", lambda model, _, *more: StaticNetwork(model, refuse, *more))
     with running_engine(tiny("qwen3"), runner="torch") as engine:
         assert Run(engine, [5], **GREEDY).token_ids() == reference_greedy(load_reference(tiny("qwen3")), [5], 20)
         assert engine.describe().runs_on[0].runner == "torch"
@@ -193,7 +193,7 @@ def test_running_out_of_memory_for_a_graph_or_a_prefix_costs_no_request_and_no_l
     recorders, clone = [TracedGraph, lack], DeviceSlotStore._clone
     monkeypatch.setattr(DeviceSlotStore, "_clone", lambda store, _: clone(store, SimpleNamespace(clone=lack)))
     monkeypatch.setattr(
-        loading, "StaticNetwork", lambda model, _, use: StaticNetwork(model, lambda work: recorders[-1](work), use)
+        loading, "StaticNetwork", lambda model, _, *more: StaticNetwork(model, lambda work: recorders[-1](work), *more)
     )
     with running_engine(tiny("qwen3"), runner="torch") as engine:
         recorders.pop()
