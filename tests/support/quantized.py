@@ -130,7 +130,7 @@ def write_quantized(original, folder, format_name):
     quantization, packer = FORMATS.get(format_name) or ({"quant_method": format_name}, None)
     packed, plain = {}, load_file(original / "model.safetensors")
     for name, weight in plain.items():
-        if packer and name.endswith("_proj.weight"):
+        if packer and name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight")):
             parts, plain[name] = packer(weight.float())
             packed |= {name.removesuffix(".weight") + suffix: part for suffix, part in parts.items()}
         elif not packer and name.endswith("_proj"):

@@ -23,7 +23,6 @@ class WeightSize:
     num_floats: int = 0
     num_codes: int = 0
     code_bytes: int = 0
-    """Codes are held in four bits or in eight."""
     num_blocks: int = 0
 
     def __add__(self, other: "WeightSize") -> "WeightSize":
@@ -31,7 +30,7 @@ class WeightSize:
 
     @classmethod
     def of_codes(cls, count: int, bits: int, num_blocks: int = 0) -> "WeightSize":
-        return cls(0, count, count // 2 if bits <= 4 else count, num_blocks)
+        return cls(0, count, count * max(bits, 4) // 8, num_blocks)
 
     def bytes_in(self, precision: str, *, keeps_codes: bool) -> int:
         if not keeps_codes:
@@ -76,8 +75,8 @@ def _gguf_size(tensor: TensorInfo) -> WeightSize:
     count = math.prod(tensor.shape)
     if not tensor.is_quantized or tensor.type.startswith(_GGUF_READ_AS_FLOATS):
         return WeightSize(count)
-    is_narrow = 8 * tensor.num_bytes <= 5 * count  # With its scales, Q4_1 has five bits for a weight.
-    return WeightSize.of_codes(count, 4 if is_narrow else 8, count // _GGUF_BLOCK_SIZE)
+    bits = math.ceil(8 * tensor.num_bytes / count) - 1  # Every type spends up to one more on its scales.
+    return WeightSize.of_codes(count, bits, count // _GGUF_BLOCK_SIZE)
 
 
 def _most_floats(config: dict[str, Any], names: set[str]) -> int:

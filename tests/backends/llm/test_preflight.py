@@ -6,16 +6,18 @@ import shutil
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 from safetensors.torch import load_file
 
 from despina_backends import registry
-from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.core.checkpoint import Checkpoint, find_config
 from despina_backends.llm import preflight
 from despina_backends.llm.weight_size import INDEX_FILE, estimate_weights, measure_weights
 from despina_backends.runtime.graph import TORCH_BYTES
 from despina_backends.runtime.placement import Gpu, Placement
 from despina_wire.errors import SetupError
 from support.checkpoints import write_tiny
+from support.gguf_files import converted, write_file
 from support.quantized import compressed_config, gptq_config, write_quantized, write_tensors
 
 GIB = 1 << 30
@@ -168,6 +170,16 @@ def test_quantized_weights_are_counted_and_their_estimate_errs_low(original, tmp
             each.bytes_in(precision, keeps_codes=keeps_codes) for each in (estimate_weights(Checkpoint(folder)), size)
         ]
         assert 0.6 < sizes[0] / sizes[1] <= 1
+
+
+@pytest.mark.parametrize("kind", ["F32", "Q4_0", "Q4_1", "Q5_0", "Q8_0"])
+def test_a_gguf_file_is_counted_at_about_its_size(tmp_path, kind):
+    source = write_tiny("qwen3", tmp_path / "source", vocab_size=288, hidden_size=128, intermediate_size=512)
+    path = write_file(tmp_path / "model.gguf", "qwen3", *converted(source, "qwen3", GGMLQuantizationType[kind]))
+    size = estimate_weights(find_config(str(path), []))
+    assert size.num_floats + size.num_codes == measure_weights(Checkpoint(source)).num_floats
+    held = size.bytes_in("fp32", keeps_codes=False) if kind == "F32" else size.bytes_in("int8", keeps_codes=True)
+    assert held == pytest.approx(path.stat().st_size, rel=0.1)
 
 
 @pytest.mark.parametrize("is_pickled", [False, True])
