@@ -103,13 +103,13 @@ class ChatTemplate:
 
     def render(self, variables: dict[str, Any], param: str) -> str:
         variables = variables | {name: "" for name in self._blanks if variables.get(name) is None}
-        for adapter in self._adapters:
-            variables = adapter(variables, self.tool_format)
-        if self._needs_reasoning:
-            variables["messages"] = [_with_reasoning(message) for message in variables["messages"]]
-        if self._needs_parts:
-            variables["messages"] = [_in_parts(message) for message in variables["messages"]]
         try:
+            for adapter in self._adapters:
+                variables = adapter(variables, self.tool_format)
+            if self._needs_reasoning:
+                variables["messages"] = [_with_reasoning(message) for message in variables["messages"]]
+            if self._needs_parts:
+                variables["messages"] = [_in_parts(message) for message in variables["messages"]]
             return "".join(_with_deadline(self._template.generate(variables)))
         except Exception as error:  # A template fails in any way that Python can.
             raise RequestError(f"The chat template refused this conversation: {str(error)[:300]}", param) from None
@@ -147,14 +147,19 @@ class ChatTemplate:
         # Some templates quote a string in more ways than one, and others can write nothing but strings.
         for adapters, value, call_id in product(CALL_ADAPTERS, (7, "seven"), ("123456789", "functions.probe:0")):
             self._adapters = adapters
-            turns, _ = _probe_turns("user call result")
-            turns[1]["tool_calls"][0] |= {"id": call_id, "function": {"name": "probe", "arguments": {"a": value}}}
-            turns[2]["tool_call_id"] = call_id
-            rendered = self.probe(*turns, tools=_PROBE_TOOLS)
+            rendered = self._probe_last_call("user call result", call_id, value)
             found = {name: form.match_length(rendered, "probe", {"a": value}) for name, form in NATIVE_FORMATS.items()}
-            if any(found.values()):
-                return max(found, key=lambda name: found[name])
+            if found[name := max(found, key=found.__getitem__)]:
+                later = self._probe_last_call("user call result assistant user call result", call_id, value)
+                if later and not NATIVE_FORMATS[name].match_length(later, "probe", {"a": value}):
+                    self._adapters = [with_calls_in_content]  # DeepSeek-R1's garbles all but the first turn of calls.
+                return name
         return None
+
+    def _probe_last_call(self, history: str, call_id: str, value: object) -> str:
+        *turns, call, result = _probe_turns(history)[0]
+        call["tool_calls"][0] |= {"id": call_id, "function": {"name": "probe", "arguments": {"a": value}}}
+        return self.probe(*turns, call, result | {"tool_call_id": call_id}, tools=_PROBE_TOOLS)
 
 
 def _with_deadline(pieces: Iterator[str]) -> Iterator[str]:

@@ -34,6 +34,8 @@ class Notation:
         return f"({self.comma.join(f'{self.bare_key(key)}={self.spell(each)}' for key, each in arguments.items())})"
 
     def spell(self, value: Any) -> str:
+        if self == JSON:
+            return json.dumps(value, ensure_ascii=False)
         if isinstance(value, dict):
             key = self.bare_key if self.delimiter else self.spell
             return f"{{{self.comma.join(key(name) + self.colon + self.spell(each) for name, each in value.items())}}}"

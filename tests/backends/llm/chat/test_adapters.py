@@ -52,6 +52,13 @@ def test_a_template_with_no_place_for_tools_gets_them_after_the_system_message_a
     assert render(_DEEPSEEK, "user").text == "<user>text00.</><assistant>"
 
 
+def test_a_template_that_garbles_later_calls_is_given_them_all_written_out():
+    only_first = "{{ '<｜tool▁calls▁begin｜>' if m == messages | selectattr('tool_calls') | first }}"
+    source = _DEEPSEEK.replace("<｜tool▁calls▁begin｜>", only_first)
+    text = render(source, "user call:a result:a call:b result:b", **TOOLS).text
+    assert text.partition("<user>")[2].count("<assistant><｜tool▁calls▁begin｜>") == 2
+
+
 @pytest.mark.parametrize(("written_id", "last"), [("{{ c.id }}", 2), ("functions.{{ f.name }}:{{ loop.index0 }}", 0)])
 def test_kimis_results_are_headed_by_the_ids_that_their_calls_have(written_id, last):
     source = template("{{ tools }}", _KIMI.replace("ID", written_id)).replace("</>", "#{{ m.tool_call_id }}</>")

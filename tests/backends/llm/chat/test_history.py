@@ -135,12 +135,13 @@ def test_the_longest_history_renders_and_more_calls_than_that_are_refused():
         prompt("refuses two calls", [Message(role="assistant", content="", tool_calls=calls)])
 
 
-def test_a_call_whose_arguments_are_too_deep_to_escape_is_no_internal_error(small):
+@pytest.mark.parametrize("quirk", ["none", "no calls"])
+def test_a_call_whose_arguments_are_too_deep_to_escape_is_no_internal_error(small, quirk):
     renderer = ChatRenderer(small, ChatEncoder(load_tokenizer(small)).escape, trust_request_template=True)
     call = ToolCall(id="a", name="f", arguments='{"a": ' * 700 + "1" + "}" * 700)
     messages = [*written("user"), Message(role="assistant", content="", tool_calls=[call])]
     with suppress(RequestError):  # Where a comprehension takes no frame, as in Python 3.12, it renders.
-        renderer.render(ChatRequest(messages=messages, chat_template=QUIRKS["none"]))
+        renderer.render(ChatRequest(messages=messages, chat_template=QUIRKS[quirk], **TOOLS))
 
 
 def test_a_template_that_is_too_slow_over_a_history_is_stopped(monkeypatch):
