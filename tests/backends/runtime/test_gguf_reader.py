@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.runtime.emit.gguf_blocks import unpack
+from despina_backends.runtime.emit.gguf_reader import gguf_tensors
 from despina_backends.runtime.emit.matrix import QuantizedMatrix, dequantized
 from despina_backends.runtime.emit.torch_io import Weights
 from support.checkpoints import load_reference, reference_logprobs, write_tiny
@@ -110,6 +111,13 @@ def test_codes_are_kept_through_reordering(kind, name, expert, tmp_path):
     )
     assert isinstance(found, QuantizedMatrix) and found.order is None
     np.testing.assert_array_equal(dequantized(found), gguf.dequantize(gguf.quantize(wanted, Type.Q4_1), Type.Q4_1))
+
+
+def test_a_table_of_tokens_is_unpacked_in_pieces(tmp_path):
+    table = gguf_tensors(written("llama", tmp_path, Type.Q4_0)[1])["model.embed_tokens.weight"]
+    pieces = list(map(dequantized, table.pieces(100)))
+    assert list(map(len, pieces)) == [100, 100, 88]
+    np.testing.assert_array_equal(np.concatenate(pieces), table.tensor())
 
 
 def test_value_heads_within_a_superblock_are_reordered_as_inputs(tmp_path):

@@ -1,6 +1,7 @@
 """Read a GGUF model's tensors as those of the checkpoint that it was converted from. This imports torch."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,6 +40,14 @@ class GgufTensor(Stored):
 
     def matrix(self, expert: int | None, is_transposed: bool) -> Matrix:
         return super().matrix(expert, is_transposed and not self._recipe.is_transposed)
+
+    def pieces(self, num_rows: int) -> Iterator[Matrix]:
+        """A table of tokens, some rows at a time. Gemma 4's would take several gigabytes to unpack at once."""
+        (part,), (size, width) = self._recipe.parts, self.shape
+        for start in range(0, size, num_rows):
+            rows = part.rows[start : start + num_rows]
+            recipe = replace(self._recipe, parts=[replace(part, rows=rows)], shape=(len(rows), width))
+            yield GgufTensor(recipe, self._files).matrix(None, is_transposed=False)
 
     def tensor(self) -> torch.Tensor:
         return super().tensor().mT.contiguous() if self._recipe.is_transposed else super().tensor()
