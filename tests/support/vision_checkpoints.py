@@ -46,7 +46,7 @@ _QWEN35 = {
     "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5, "mrope_interleaved": True},
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "linear_key_head_dim": 16,
-    "linear_value_head_dim": 16,
+    "linear_value_head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }

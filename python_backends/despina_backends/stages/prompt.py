@@ -1,7 +1,5 @@
 """The first text stage: validates a request, and makes its token ids."""
 
-import sys
-
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import PromptOptions
@@ -20,10 +18,8 @@ class PromptStage(EngineStage[PromptOptions]):
             from despina_backends.vision.families import why_text_only  # These import Pillow and FFmpeg.
             from despina_backends.vision.input_processor import VisionInputProcessor
 
-            if not (cause := why_text_only(checkpoint)):
-                return PromptEngine(VisionInputProcessor(checkpoint, options))
-            print(f"despina: Serving {options.checkpoint} for text alone, since {cause}.", file=sys.stderr)
-            return PromptEngine(InputProcessor(options, cause))
+            cause = why_text_only(checkpoint)
+            return PromptEngine(InputProcessor(options, cause) if cause else VisionInputProcessor(checkpoint, options))
         if not checkpoint.is_encoder_decoder():
             return PromptEngine(InputProcessor(options))
         from despina_backends.seq2seq.input_processor import Seq2SeqInputProcessor  # It imports torch.

@@ -20,15 +20,18 @@ from support.vision import (
     assert_same_reply,
     chat_request,
     disc,
+    gemma4_inputs,
     load_input_processor,
     load_vlm_reference,
     noise,
     qwen_inputs,
+    reference_inputs,
     reference_reply,
     running_stages,
     smolvlm_inputs,
     user_message,
 )
+from support.vision_checkpoints import VLMS
 
 pytestmark = pytest.mark.slow
 
@@ -42,9 +45,9 @@ def test_smolvlm_answers_as_transformers_does(smolvlm):
     assert text == text.lstrip()
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", *QWENS])
+@pytest.mark.parametrize("kind", [kind for kind in VLMS if kind != "llava"])
 def test_several_images_give_the_reply_of_transformers(stages, kind):
-    inputs = (smolvlm_inputs if kind == "smolvlm" else qwen_inputs)(stages(kind).folder, PARTS)
+    inputs = reference_inputs(stages(kind).folder, PARTS)
     assert_same_reply(stages(kind), user_message(*PARTS, detail="high"), inputs)
 
 
@@ -87,7 +90,7 @@ def test_a_config_in_the_flat_form_that_qwen_publishes_gives_the_same_reply(stag
         )
 
 
-@pytest.mark.parametrize("kind", QWENS)
+@pytest.mark.parametrize("kind", [*QWENS, "qwen3_5"])
 def test_a_video_gives_the_reply_of_transformers(stages, kind):
     folder, pad = stages(kind).folder, "<|video_pad|>"
     processor, tokenizer = Qwen2VLImageProcessorPil.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
@@ -97,9 +100,9 @@ def test_a_video_gives_the_reply_of_transformers(stages, kind):
     _, rows, columns = stills["image_grid_thw"][0].tolist()
     # The processor of images repeats each along the axis of time, where a video has two frames.
     patches = stills["pixel_values"].view(3, 2, rows * columns, 3, 2, -1)[:, :, :, :, 0].permute(0, 2, 3, 1, 4)
-    pads = [pad * (rows * columns // 4 * (1 if kind == "qwen3_vl" else 3))]
+    pads = [pad * (rows * columns // 4 * (1 if kind.startswith("qwen3") else 3))]
     seen = [f"<|vision_start|>{each}<|vision_end|>" for each in pads]
-    seen = [f"<{at} seconds>{seen[0]}" for at in (0.5, 2.5, 4.0)] if kind == "qwen3_vl" else seen
+    seen = [f"<{at} seconds>{seen[0]}" for at in (0.5, 2.5, 4.0)] if kind.startswith("qwen3") else seen
     text = f"<|im_start|>user\n{''.join(seen)}What happens?<|im_end|>\n<|im_start|>assistant\n"
     token_ids = tokenizer(text, return_tensors="pt")["input_ids"]
     inputs = {
@@ -110,6 +113,24 @@ def test_a_video_gives_the_reply_of_transformers(stages, kind):
     }
     inputs |= {"second_per_grid_ts": torch.tensor([2.0])} if kind == "qwen2_5_vl" else {}
     assert_same_reply(stages(kind), user_message(video, "What happens?"), inputs, mm_processor_kwargs={"fps": 1})
+
+
+def test_gemma4_reads_a_video_as_transformers_does(stages):
+    folder, video = stages("gemma4_large").folder, filmed([noise(120, 64, seed) for seed in range(3)], rate=1)
+    frames = sample_frames(video, "", fps=1, max_frames=3, longest_side=999).images
+    stills = gemma4_inputs(folder, frames, max_soft_tokens=70)
+    tokenizer, count = AutoTokenizer.from_pretrained(folder), int(stills["mm_token_type_ids"].sum()) // 3
+    seen = " ".join(f"00:0{second} <|image>{'<|video|>' * count}<image|>" for second in range(3))
+    text = f"<|im_start|>user\n{seen}What happens?<|im_end|>\n<|im_start|>assistant\n"
+    token_ids = tokenizer(text, return_tensors="pt")["input_ids"]
+    inputs = {
+        "input_ids": token_ids,
+        "mm_token_type_ids": 2 * (token_ids == tokenizer.vocab["<|video|>"]).int(),
+        "pixel_values_videos": stills["pixel_values"],
+        "video_position_ids": stills["image_position_ids"],
+        "num_frames_per_video": torch.tensor([3]),
+    }
+    assert_same_reply(stages("gemma4_large"), user_message(video, "What happens?"), inputs)
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,7 @@ def test_a_vision_model_whose_images_we_cannot_encode_is_a_chat_model(tiny_vlm, 
     config = Checkpoint(tiny_vlm("qwen2_vl")).read("config.json")
     assert registry.kind_of(str(tiny_vlm("qwen2_vl"))).name == "vision"
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
-    assert not registry.VISION.matches(Checkpoint(tmp_path))
+    assert registry.kind_of(str(tmp_path)).name == "chat"
     assert cause in why_text_only(Checkpoint(tmp_path))
     text_only = InputProcessor(PromptOptions(checkpoint=str(tiny_vlm("qwen2_vl"))), cause)
     assert cause in refusal(text_only, user_message(blank(9, 9))).message
