@@ -97,13 +97,15 @@ def _halves(rows: Codes, bits: int) -> Codes:
     rows = np.pad(rows, [(0, 0), (0, -rows.shape[1] % _HALF)]) if rows.shape[1] % _HALF else np.ascontiguousarray(rows)
     words = np.ascontiguousarray(rows.view(np.uint32).reshape(-1, PANEL, rows.shape[1] // 4).transpose(0, 2, 1))
     words = words.reshape(-1, _HALF // 4, PANEL)
-    if bits < 8:
-        low = words & 0x0F0F0F0F if bits > 4 else words
-        planes = [low[:, 0::2] | low[:, 1::2] << 4]
-        if bits > 4:
-            high = (words >> 4 & 0x0F0F0F0F).reshape(len(words), bits - 4, -1, PANEL)
-            planes.append(np.bitwise_or.reduce(high << np.arange(0, 8, bits - 4, dtype=np.uint32)[:, None], 2))
-        words = np.concatenate(planes, axis=1)
+    if bits == 6:
+        fours, places = words.reshape(-1, 2, 4, PANEL), np.uint32([[6], [4], [2]])
+        words = fours[:, :, :3] | fours[:, :, 3:] << places & 0xC0C0C0C0
+    elif bits == 5:
+        fifths = np.bitwise_or.reduce((words >> 4 & 0x01010101) << np.arange(8, dtype=np.uint32)[:, None], 1)
+        low = words & 0x0F0F0F0F
+        words = np.concatenate([low[:, 0::2] | low[:, 1::2] << 4, fifths[:, None]], axis=1)
+    elif bits == 4:
+        words = words[:, 0::2] | words[:, 1::2] << 4
     return words.reshape(len(words), -1).view(np.uint8)
 
 

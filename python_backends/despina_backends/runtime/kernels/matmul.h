@@ -25,6 +25,11 @@ enum { GROUP = 64, PANEL = 32, TILE = 8, SPANS = GROUP / 4 / SPAN, MAX_CODE = 12
 /* One core reads several streams faster than one, so a weight's codes are dealt out to this many. */
 enum { STREAMS = 4, PREFETCH_BYTES = 1024 };
 
+/* For a checkpoint's own codes, each half of a group is rounded alone. The sums are of its one or two blocks. */
+typedef struct {
+    float scale, sums[2];
+} HalfScale;
+
 /* One group of up to TILE rows of x. */
 typedef struct {
     int32_t quads[TILE][GROUP / 4];
@@ -34,11 +39,10 @@ typedef struct {
             int32_t starts[SPANS]; /* 8-bit codes are stored plus 128, as the instructions want. These take it back. */
             float sums[2];         /* Of each half's codes, for a 4-bit block's minimum. */
         };
-        struct { /* For a checkpoint's own codes. */
-            float scale, sums[2];
-        } halves[2];
+        HalfScale halves[2];
     } rows[TILE];
 } Block;
+_Static_assert(sizeof((Block *)0)->rows[0] == 2 * sizeof(HalfScale), "halves are read as one array");
 
 typedef struct {
     const float *x, *factors;
