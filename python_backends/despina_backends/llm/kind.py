@@ -81,8 +81,8 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     placement, has_lora = place(options), bool(options.lora)
     checkpoint, size = admit(source, placement, has_lora=has_lora)
     prepared = Prepared(str(checkpoint.folder))
-    if options.draft_model and not takes_device_path(placement):
-        _, draft_size = admit(options.draft_model, Placement())
+    has_draft = options.draft_model and not takes_device_path(placement)  # On a device, `find_draft` refuses it.
+    draft_size = admit(options.draft_model, Placement())[1] if has_draft else 0
     draft = find_draft(checkpoint, options.draft_model, placement)
     if checkpoint.is_encoder_decoder():
         prepared.weight_bytes = size + TORCH_BYTES

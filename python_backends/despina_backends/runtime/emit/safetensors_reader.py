@@ -1,5 +1,6 @@
 """Read the tensors of safetensors files, and unpack the codes of quantized ones. This imports torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -143,7 +144,13 @@ class _Bytes(_Quantized):
         return self._matrix(codes ^ np.uint8(128), scales, zeros + 128, expert)
 
 
-_LAYOUTS = {"gptq": _Gptq, "awq": _Awq, "mxfp4": _Mxfp4, "packed": _Packed, "bytes": _Bytes}
+_LAYOUTS: dict[str, Callable[[QuantizedEntry], Stored]] = {
+    "gptq": _Gptq,
+    "awq": _Awq,
+    "mxfp4": _Mxfp4,
+    "packed": _Packed,
+    "bytes": _Bytes,
+}
 
 
 def safetensors_tensors(checkpoint: Checkpoint) -> dict[str, Stored]:
