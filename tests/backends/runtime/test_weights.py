@@ -41,6 +41,7 @@ def test_each_format_gives_its_values_under_the_unquantized_name(weights_of, nam
     assert (matrix.order is not None) == getattr(packer, "keywords", {}).get("is_shuffled", False)
     assert_close(dequantized(matrix), values)
     assert_close(weights.weight("model.up.weight"), values)
+    assert_close(np.concatenate([dequantized(piece) for piece in weights.pieces("model.up.weight", 50)]), values)
 
 
 def test_a_zero_point_of_zero_survives_the_first_gptq_convention(weights_of):

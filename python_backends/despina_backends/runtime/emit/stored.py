@@ -1,6 +1,7 @@
 """What a reader of checkpoints gives `Weights` for each tensor. This imports torch."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import torch
 
@@ -23,6 +24,11 @@ class Stored(ABC):
         if isinstance(read, QuantizedMatrix):
             return read
         return (read.T if is_transposed else read).contiguous().float().numpy()
+
+    def pieces(self, num_rows: int) -> Iterator[Matrix]:
+        """A table of tokens, some rows at a time."""
+        whole = self.matrix(None, is_transposed=False)
+        return (whole[start : start + num_rows] for start in range(0, len(whole), num_rows))
 
     def tensor(self) -> torch.Tensor:
         """The values that the unquantized checkpoint would have."""

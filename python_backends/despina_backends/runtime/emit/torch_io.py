@@ -53,6 +53,10 @@ class Weights:
         """
         return self._find(name).matrix(expert, is_transposed)
 
+    def pieces(self, name: str, num_rows: int) -> Iterator[Matrix]:
+        """The same, some rows at a time, for a table that is too large to unpack at once."""
+        return self._find(name).pieces(num_rows)
+
     def _find(self, name: str) -> Stored:
         if name not in self._tensors:
             raise ValueError(f"its weights have no tensor {name}")
