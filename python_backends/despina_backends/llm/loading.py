@@ -52,7 +52,6 @@ def paged_layout(shape: DecoderShape, precision: str, options: EngineOptions, ma
 
 def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Placement | None = None) -> Runner:
     """For the CPU. The placement's notes learn why a model runs in torch, and how."""
-    threads, adapters = options.threads or usable_cores(), read_adapters(options.lora)
     if graph := find_graph(checkpoint, options.precision):
         tables = DecoderTables(graph.folder)
         shape = tables.shape
@@ -60,22 +59,16 @@ def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Place
             layout: Layout = paged_layout(shape, graph.precision, options, most_memory())
         else:
             layout = PaddedLayout(host_slots(shape.kv_shapes, shape.context_length, options))
-        return GraphRunner(graph, tables, layout, threads, adapters)
+        return GraphRunner(graph, tables, layout, options.threads or usable_cores(), read_adapters(options.lora))
     from despina_backends.llm.runners.torch_runner import load_torch_runner
 
-    precision, why = torch_precision(checkpoint, options.precision)
+    precision, _ = torch_precision(checkpoint, options.precision)
     context = choose_context_length(options.context_length, checkpoint.context_length())
-    runner, shortfall = load_torch_runner(
-        checkpoint,
-        precision,
-        threads,
-        adapters,
-        context,
-        lambda shapes, _: host_slots(shapes, context, options, precision),
+    runner, notes = load_torch_runner(
+        checkpoint, options, context, lambda shapes, _: host_slots(shapes, context, options, precision)
     )
     if placement:
-        kind = checkpoint.read("config.json").get("model_type")
-        placement.notes += filter(None, [f"this '{kind}' model has no graph", f"{precision}, since {why}", shortfall])
+        placement.notes += notes
     return runner
 
 

@@ -24,6 +24,6 @@ def torch_precision(checkpoint: Checkpoint, asked: str | None) -> tuple[str, str
     if not has_bf16_instructions():
         return "fp32", "this CPU has no bf16 instructions"
     # Such a model may need its bits: GPT-2's logits lie near -100, where bf16 counts in halves.
-    if (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32":
+    if (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32" and not checkpoint.is_gguf:
         return "fp32", "its weights are float32"
     return "bf16", "this CPU has bf16 instructions"

@@ -15,20 +15,23 @@ import numpy as np
 import torch
 
 from despina_backends.core.checkpoint import Checkpoint, DynamicRope
+from despina_backends.core.machine import usable_cores
 from despina_backends.llm.block_pool import blocks_for
-from despina_backends.llm.lora import LoraAdapter
+from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.runners.base import Logits, Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.runners.device.runner import DeviceSlotStore
 from despina_backends.llm.runners.device.static import PRECISIONS, TOLERANCES
+from despina_backends.llm.runners.precision import torch_precision
 from despina_backends.llm.runners.slot_runner import SlotRunner
 from despina_backends.llm.runners.slots import SlotsFor, SlotStore
 from despina_backends.llm.runners.state_layout import StateLayout
 from despina_backends.llm.runners.state_runner import StateRunner, Stepping, UncachedRunner
 from despina_backends.llm.runners.torch_hooks import LoraHooks
 from despina_backends.llm.runners.torch_model import TorchModel
-from despina_backends.runtime.pretrained import load_decoder
+from despina_backends.llm.runners.torch_weights import load_decoder, packing_note
 from despina_wire.errors import SetupError
 
 _CUTS = ((0, 9, 10, 14, 15), (0, 1, 2, 6, 7))
@@ -40,17 +43,16 @@ Make = Callable[[TorchModel, SlotsFor], Runner]
 
 
 def load_torch_runner(
-    checkpoint: Checkpoint,
-    precision: str,
-    threads: int,
-    adapters: list[LoraAdapter],
-    context_length: int,
-    slots_for: SlotsFor,
-) -> tuple[Runner, str]:
-    """For the CPU."""
-    torch.set_num_threads(threads)
-    module = load_decoder(checkpoint, PRECISIONS[precision], "cpu")
-    return choose_runner(module, LoraHooks(module, adapters), checkpoint.dynamic_rope(), context_length, slots_for)
+    checkpoint: Checkpoint, options: EngineOptions, context_length: int, slots_for: SlotsFor
+) -> tuple[Runner, list[str]]:
+    """For the CPU. Returns notes too, on how it runs."""
+    precision, why = torch_precision(checkpoint, options.precision)
+    torch.set_num_threads(options.threads or usable_cores())
+    module = load_decoder(checkpoint, PRECISIONS[precision], "cpu", keeps_codes=options.precision != "fp32")
+    lora_hooks = LoraHooks(module, read_adapters(options.lora))
+    runner, shortfall = choose_runner(module, lora_hooks, checkpoint.dynamic_rope(), context_length, slots_for)
+    notes = [f"this '{module.config.model_type}' model has no graph", f"{precision}, since {why}"]
+    return runner, [*notes, *filter(None, [shortfall, packing_note(module)])]
 
 
 def choose_runner(

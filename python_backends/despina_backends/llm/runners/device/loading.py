@@ -25,10 +25,10 @@ from despina_backends.llm.runners.device.static import PRECISIONS, NotStaticErro
 from despina_backends.llm.runners.slots import bytes_per_token
 from despina_backends.llm.runners.torch_hooks import LoraHooks
 from despina_backends.llm.runners.torch_runner import choose_runner
+from despina_backends.llm.runners.torch_weights import load_decoder, packing_note
 from despina_backends.runtime.accelerated import AcceleratedGraph, release_memory
 from despina_backends.runtime.graph import open_export
 from despina_backends.runtime.placement import Placement
-from despina_backends.runtime.pretrained import load_decoder
 from despina_wire.errors import SetupError
 
 WORK_BYTES = 1 << 30
@@ -112,7 +112,10 @@ class DeviceLoader:
 
     def _in_torch(self) -> Runner:
         placement, adapters = self._placement, read_adapters(self.options.lora)
-        model = load_decoder(self._checkpoint, PRECISIONS[placement.torch_precision], placement.device, "eager")
+        dtype, keeps_codes = PRECISIONS[placement.torch_precision], placement.precision != "fp32"
+        model = load_decoder(self._checkpoint, dtype, placement.device, "eager", keeps_codes=keeps_codes)
+        if note := packing_note(model):
+            placement.pass_over(note)
         lora_hooks, rope = LoraHooks(model, adapters), self._checkpoint.dynamic_rope()
         try:
             if rope and self._context_length > rope.original_length:

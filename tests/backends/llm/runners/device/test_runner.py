@@ -96,11 +96,12 @@ def test_a_recording_that_fails_costs_no_request(monkeypatch, tiny, capsys):
     assert "no CUDA graphs, since recording failed: operation not permitted" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", *vision.QWENS])
-def test_images_reach_the_decoder(traced, tiny_vlm, kind):
-    inputs = (vision.smolvlm_inputs if kind == "smolvlm" else vision.qwen_inputs)(tiny_vlm(kind), vision.PARTS)
+@pytest.mark.parametrize("kind", ["smolvlm", *vision.QWENS, "gemma3", "gemma4_large", "qwen3_5"])
+def test_images_reach_the_decoder(traced, tiny_vlm, monkeypatch, kind):
+    monkeypatch.setattr("despina_backends.llm.runners.device.runner.MAX_PREFILL_WIDTH", 20)
+    inputs = vision.reference_inputs(tiny_vlm(kind), vision.PARTS)
     with vision.running_stages(tiny_vlm(kind), runner="torch", step_tokens=30) as stages:
-        assert stages.engine.describe().runner == "torch+graphs"
+        assert stages.engine.describe().runner == ("torch" if kind == "qwen3_5" else "torch+graphs")
         vision.assert_same_reply(stages, vision.user_message(*vision.PARTS, detail="high"), inputs)
 
 
