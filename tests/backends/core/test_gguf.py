@@ -292,5 +292,5 @@ def test_a_server_answers_from_a_file_and_drafts_with_one(write):
     path = write({"tokenizer.chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}, name="é-F32.gguf")
     with serving(path, "--draft-model", path) as server:
         assert [model.id for model in server.client.models.list()] == ["é-F32"]
-        reply = server.chat("ab ab", max_tokens=5, extra_body={"ignore_eos": True})
-        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, 5)
+        usage = server.chat("ab ab", model="é-F32", max_tokens=5, ignore_eos=True).json()["usage"]
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (4, 5)

@@ -57,7 +57,7 @@ class _Reader(gguf.GGUFReader):
         super().__init__(path)
 
     def metadata(self) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for name, field in self.fields.items():
             if field.types[0] == _ARRAY:
                 values[name] = self._arrays[field.offset + sum(part.nbytes for part in field.parts[:3])]
@@ -101,7 +101,8 @@ class _Reader(gguf.GGUFReader):
 def read_header(paths: Sequence[Path], sizes: Sequence[int]) -> Header:
     """`sizes` are those of the whole files, of which `paths` may hold only the starts."""
     readers = list(map(_open, paths))
-    metadata, tensors = readers[0].metadata(), {}
+    metadata = readers[0].metadata()
+    tensors: dict[str, TensorInfo] = {}
     for index, (path, size, reader) in enumerate(zip(paths, sizes, readers, strict=True)):
         own = {name: _tensor_info(name, index, *entry) for name, entry in reader.table.items()}
         if (needed := max((info.offset + info.num_bytes for info in own.values()), default=0)) > size:

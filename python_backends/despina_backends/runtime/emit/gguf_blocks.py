@@ -41,12 +41,16 @@ def _nested(codes: Bytes, bits: int, units: tuple[Floats, Floats], steps: tuple[
     return QuantizedMatrix(codes, bits, scales, -minimums, scale_units=units[0], minimum_units=units[1])
 
 
+def _with_high_bits(low: Bytes, bits: int, high: Bytes) -> Bytes:
+    return low | high << np.uint8(bits)
+
+
 def _signed(steps: Bytes) -> Floats:
     return steps.astype(np.float32) - np.float32(32)
 
 
 def _five_bits(blocks: _Blocks, start: int) -> Bytes:
-    return blocks.fields(start + 4, start + 20, 4, 16) | blocks.fields(start, start + 4, 1, 1) << 4
+    return _with_high_bits(blocks.fields(start + 4, start + 20, 4, 16), 4, blocks.fields(start, start + 4, 1, 1))
 
 
 def _q2_k(blocks: _Blocks) -> QuantizedMatrix:
@@ -55,26 +59,33 @@ def _q2_k(blocks: _Blocks) -> QuantizedMatrix:
 
 
 def _q3_k(blocks: _Blocks) -> QuantizedMatrix:
-    steps, unit = _signed(blocks.fields(96, 104, 4, 8) | blocks.fields(104, 108, 2, 4) << 4), blocks.half(108)
-    return _centred(blocks.fields(32, 96, 2, 32) | blocks.fields(0, 32, 1, 32) << 2, 3, unit * steps, unit)
+    steps, unit = (
+        _signed(_with_high_bits(blocks.fields(96, 104, 4, 8), 4, blocks.fields(104, 108, 2, 4))),
+        blocks.half(108),
+    )
+    return _centred(
+        _with_high_bits(blocks.fields(32, 96, 2, 32), 2, blocks.fields(0, 32, 1, 32)), 3, unit * steps, unit
+    )
 
 
 def _q4_or_q5_k(bits: int, blocks: _Blocks) -> QuantizedMatrix:
     size = blocks.data.shape[1]
     codes = blocks.fields(size - 128, size, 4, 32)
     if bits == 5:
-        codes |= blocks.fields(16, 48, 1, 32) << 4
+        codes = _with_high_bits(codes, 4, blocks.fields(16, 48, 1, 32))
     steps = gguf.quants.Q4_K.get_scale_min(blocks.data[:, 4:16])
     return _nested(codes, bits, (blocks.half(0), blocks.half(2)), steps)
 
 
 def _q6_k(blocks: _Blocks) -> QuantizedMatrix:
     steps, unit = blocks.data[:, 192:208].astype(np.int8).astype(np.float32), blocks.half(208)
-    return _centred(blocks.fields(0, 128, 4, 64) | blocks.fields(128, 192, 2, 32) << 4, 6, unit * steps, unit)
+    return _centred(
+        _with_high_bits(blocks.fields(0, 128, 4, 64), 4, blocks.fields(128, 192, 2, 32)), 6, unit * steps, unit
+    )
 
 
 def _iq4_xs(blocks: _Blocks) -> QuantizedMatrix:
-    steps, unit = _signed(blocks.fields(4, 8, 4, 1) | blocks.fields(2, 4, 2, 1) << 4), blocks.half(0)
+    steps, unit = _signed(_with_high_bits(blocks.fields(4, 8, 4, 1), 4, blocks.fields(2, 4, 2, 1))), blocks.half(0)
     return QuantizedMatrix(blocks.fields(8, 136, 4, 16), 4, unit * steps, levels=_IQ4_LEVELS, scale_units=unit)
 
 
