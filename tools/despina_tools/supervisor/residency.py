@@ -195,6 +195,8 @@ class Residency:
         for part in description.runs_on:
             place = f"{part.name} runs on {part.runner} ({part.device}, {part.precision})"
             log.info("%s: %s%s.", model.id, place, f": {part.note}" if part.note else "")
+        if description.why_no_images:
+            log.info("%s: takes only text, since %s.", model.id, description.why_no_images)
 
     async def _make_room(self, needed: int, spare: int = 0) -> bool:
         """Idle prefixes go first, and then idle models, but none for a model that would not fit even then."""
