@@ -2,6 +2,7 @@
 
 import ctypes
 import shutil
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,6 @@ from despina_backends.runtime import kernels
 from despina_backends.runtime.cpu import open_session
 from despina_backends.runtime.emit.attention import AttentionLayer, PagedAttention
 from despina_backends.runtime.emit.matmul import matmul_for
-from despina_backends.runtime.emit.quantize import rotation
 from despina_backends.runtime.emit.writer import write_graph
 from despina_backends.runtime.kernels import available_levels, find_kernels
 from despina_wire.errors import SetupError
@@ -153,7 +153,9 @@ def test_sums_do_not_overflow_when_the_inputs_line_up_with_the_weights(multiplie
     """Once rotated, these rows are flat, or have all their length in one pair or one run."""
     rng = np.random.default_rng(0)
     rotated = [np.ones(64), np.eye(64)[0], np.eye(64)[:2].sum(0), *(rng.random((300, 64)) < rng.random((300, 1)))]
-    weight = (np.array([*rotated, *rng.normal(size=(300, 64))]) @ rotation().T).astype(np.float32)
+    signs = [[-1 if 0x9E3779B97F4A7C15 >> bit & 1 else 1] for bit in range(64)]  # As in matmul.h.
+    rotation = signs * reduce(np.kron, [[[1, 1], [1, -1]]] * 6)
+    weight = (np.array([*rotated, *rng.normal(size=(300, 64))]) @ rotation.T).astype(np.float32)
     multiplier(weight)(np.concatenate([weight, -weight]))
 
 

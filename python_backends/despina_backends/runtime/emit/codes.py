@@ -85,7 +85,8 @@ def pack_codes(matrix: QuantizedMatrix, form: CodeForm) -> Packed:
     grids = np.concatenate([scales[1], minimums[1]], axis=2)
     sizes = form.bits, bool(form.levels), max(form.levels, default=(1 << form.bits) - 1), form.block_size
     header = _FORM.pack(form.levels, *sizes, scales[0], minimums[0], grids.shape[2], offset + form.lowest_level)
-    halves = np.concatenate(in_pieces(matrix.codes, lambda rows: _halves(rows, form.bits)))
+    pieces = in_pieces(matrix.shape, lambda start, stop: _halves(matrix.codes[start * PANEL : stop * PANEL], form.bits))
+    halves = np.concatenate(pieces)
     if len(halves) % STREAMS:
         halves = np.pad(halves, [(0, -len(halves) % STREAMS), (0, 0)])
     codes = halves.reshape(-1, STREAMS, halves.shape[1]).transpose(1, 0, 2).reshape(STREAMS, -1)

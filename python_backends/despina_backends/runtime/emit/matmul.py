@@ -15,9 +15,8 @@ from despina_backends.runtime.emit.quantize import (
     STREAMS,
     Codes,
     column_scales,
+    quantize,
     quantize_blocks,
-    quantize_int4,
-    quantize_int8,
 )
 from despina_backends.runtime.emit.writer import MICROSOFT, Floats, GraphWriter
 from despina_backends.runtime.kernels import DOMAIN
@@ -70,14 +69,14 @@ def _kept(weights: Sequence[Matrix]) -> KernelInputs | None:
 def _rounded(weights: Sequence[Matrix], precision: str, input_power: Floats | None) -> KernelInputs:
     # Experts share the rounding of x, and so the factors.
     sampled = [weights[index] for index in range(0, len(weights), -(-len(weights) // _SAMPLED_EXPERTS))]
-    is_narrow = precision == "int4" and not any(isinstance(weight, QuantizedMatrix) for weight in sampled)
+    bits = 4 if precision == "int4" and not any(isinstance(weight, QuantizedMatrix) for weight in sampled) else 8
     sample = dequantized(joined(list(map(dequantized, sampled)))[0])
     by_column, outputs, stack = column_scales(sample, input_power), len(sampled[0]), _Stack(len(weights))
     for index in range(len(weights)):
         weight = dequantized(weights[index]) if index else sample[:outputs]
-        stack.append(*(quantize_int4 if is_narrow else quantize_int8)(weight, by_column))
+        stack.append(*quantize(weight, by_column, bits))
     factors = np.pad(1 / by_column, (0, -len(by_column) % GROUP))
-    return KernelInputs("Int4" if is_narrow else "Int8", stack.operands(outputs, factors))
+    return KernelInputs(f"Int{bits}", stack.operands(outputs, factors))
 
 
 class _Stack:
@@ -114,11 +113,11 @@ def _blocked(graph: GraphWriter, x: str, weight: Matrix, input_power: Floats | N
     if isinstance(weight, QuantizedMatrix) and (form := code_form(weight)):
         return _blocked_codes(graph, x, as_bytes(weight, form), min(form.block_size, 128))
     bits = 4 if precision == "int4" and not isinstance(weight, QuantizedMatrix) else 8
-    weight = dequantized(weight)
+    floats = dequantized(weight)
     if input_power is not None:
-        by_column = column_scales(weight, input_power)
-        x, weight = graph.op("Div", x, graph.constant(by_column)), weight * by_column
-    return _n_bits(graph, x, weight.shape, bits, BLOCK_SIZE, *quantize_blocks(weight, bits))
+        by_column = column_scales(floats, input_power)
+        x, floats = graph.op("Div", x, graph.constant(by_column)), floats * by_column
+    return _n_bits(graph, x, floats.shape, bits, BLOCK_SIZE, *quantize_blocks(floats, bits))
 
 
 def _blocked_codes(graph: GraphWriter, x: str, weight: QuantizedMatrix, block_size: int) -> str:

@@ -83,6 +83,6 @@ def _stacked(run: list[Any]) -> Matrix:
     if len(run) == 1:
         return first
     if not isinstance(first, QuantizedMatrix):
-        return np.concatenate(run)
+        return np.asarray(np.concatenate(run))
     stacks: dict[str, Any] = {name: np.concatenate([each.by_row[name] for each in run]) for name in first.by_row}
     return replace(first, **stacks)

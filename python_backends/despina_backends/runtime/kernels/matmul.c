@@ -1,9 +1,6 @@
 /* Round a matmul's x to 8 bits, and deal out its panels. matmul.h has the scheme. */
 #include "matmul.h"
 
-enum { MAX_LENGTH = 179 };
-static const uint64_t SIGNS = 0x9E3779B97F4A7C15;
-
 INLINE Floats negated_where(Ints bit, Floats x) { return (Floats)((Ints)x ^ (bit << 31)); }
 
 /* Flip the signs that SIGNS names, and apply the Walsh-Hadamard transform, unscaled. */

@@ -21,9 +21,20 @@
 #include "runtime.h"
 #include "vectors.h"
 
-enum { GROUP = 64, PANEL = 32, TILE = 8, SPANS = GROUP / 4 / SPAN, MAX_CODE = 127 };
+enum { GROUP = 64, PANEL = 32, TILE = 8, SPANS = GROUP / 4 / SPAN };
+enum { MAX_CODE = 127, MAX_LENGTH = 179, SUPER_GROUPS = 4 };
+static const uint64_t SIGNS = 0x9E3779B97F4A7C15; /* Those that the rotation flips. */
 /* One core reads several streams faster than one, so a weight's codes are dealt out to this many. */
 enum { STREAMS = 4, PREFETCH_BYTES = 1024 };
+
+/* MatMulInt4's scales and minimums of 256 inputs, as whole numbers of each column's two float16 units. */
+typedef struct {
+    uint16_t scale_units[PANEL], minimum_units[PANEL];
+    struct {
+        uint8_t scales[PANEL];
+        int8_t minimums[PANEL];
+    } blocks[2 * SUPER_GROUPS];
+} Superblock;
 
 /* For a checkpoint's own codes, each half of a group is rounded alone. The sums are of its one or two blocks. */
 typedef struct {

@@ -6,16 +6,7 @@
  * matmul.h has the other inputs. The blocks are those of GGUF's Q4_K, with wider scales. */
 #include "matmul.h"
 
-enum { GROUP_BYTES = GROUP * PANEL / 2, PAIRS_IN_BLOCK = GROUP / 16, SUPER_GROUPS = 4 };
-
-/* The scales and minimums of 256 inputs, as whole numbers of each column's two float16 units. */
-typedef struct {
-    uint16_t scale_units[PANEL], minimum_units[PANEL];
-    struct {
-        uint8_t scales[PANEL];
-        int8_t minimums[PANEL];
-    } blocks[2 * SUPER_GROUPS];
-} Superblock;
+enum { GROUP_BYTES = GROUP * PANEL / 2, PAIRS_IN_BLOCK = GROUP / 16 };
 
 /* Add one block's share to `count` rows and two vectors of columns. `index` is the block's, in its superblock. */
 INLINE void add_block(const int count, const int fetches, const int half, const Block *x, int first,
