@@ -283,7 +283,7 @@ def _string(patterns: list[Pattern], lengths: list[Schema], formats: list[Schema
 def _bare(patterns: list[Pattern], limits: list[Schema], formats: Iterable[str] = (), words: Iterable[str] = ()) -> str:
     bodies = [f"({choices})"] if (choices := " | ".join(map(literal, words))) else []
     bodies += [*(f"/(?s:.){count}/" for count in _counts(limits)), *map(_bare_format, formats)]
-    with suppress(GrammarError):  # An anchor in a group that repeats, which only llguidance's own patterns may have.
+    with suppress(GrammarError):  # With no terminal for its pattern, the string is written in JSON's quotes.
         return " & ".join([*bodies, *map(_matching, patterns)]) or _ANY_TEXT
     return ""
 
