@@ -28,6 +28,7 @@ from despina_backends.core.machine import usable_cores
 from despina_backends.llm.block_pool import PageStore, blocks_for
 from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.loading import load_runner
+from despina_backends.llm.models.families import expert_share
 from despina_backends.llm.models.graph import find_graph
 from despina_backends.llm.models.tables import DecoderTables
 from despina_backends.llm.runners.base import run_alone
@@ -69,18 +70,12 @@ class Limits:
         return 10**11 * len(counts) / seconds(lambda: list(self._pool.map(self._library.multiply_bytes, counts)))
 
 
-def used_share(config: dict) -> float:
-    """Of the experts, by one token."""
-    num_experts = config.get("num_experts") or config.get("num_local_experts")
-    return (config.get("num_experts_per_tok") or config["top_k_experts"]) / num_experts if num_experts else 1
-
-
-def bytes_per_token(folder: Path, expert_share: float) -> float:
+def bytes_per_token(folder: Path, used_share: float) -> float:
     """Of the weights. Tables of which a token reads a few rows are left out."""
     graph = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph
     sizes = {each.name: ExternalDataInfo(each).length or 0 for each in graph.initializer}
     return sum(
-        sizes.get(name, 0) * (expert_share if node.op_type.startswith("Experts") else node.op_type != "Gather")
+        sizes.get(name, 0) * (used_share if node.op_type.startswith("Experts") else node.op_type != "Gather")
         for node in graph.node
         for name in node.input
     )
@@ -98,8 +93,8 @@ def main() -> None:
     checkpoint, limits = find_checkpoint(asked.model), Limits()
     runner = load_runner(checkpoint, EngineOptions(checkpoint="", precision=asked.precision))
     folder = find_graph(checkpoint, asked.precision).folder
-    shape, config = DecoderTables(folder).shape, checkpoint.text_config()
-    weight_bytes = bytes_per_token(folder, used_share(config))
+    shape, used_share = DecoderTables(folder).shape, expert_share(checkpoint.read("config.json"))
+    weight_bytes = bytes_per_token(folder, used_share)
     projections = [each for matmul in shape.matmuls for each in matmul]
     per_token = sum(each.inputs * each.outputs for each in projections)
     per_key = 2 * sum(each.outputs for each in projections if each.name.endswith("q_proj"))
@@ -107,7 +102,7 @@ def main() -> None:
         # Untouched memory would be one page of zeros.
         store.pages[: 1 if store.is_recurrent else blocks_for(DEPTH + STEP_TOKENS)] = 0
     passes = [(1, 0), (8, 0), (1, DEPTH), (STEP_TOKENS, 0), (STEP_TOKENS, DEPTH)]
-    for rows, depth in [each for each in passes if each[0] == 1 or used_share(config) == 1]:
+    for rows, depth in [each for each in passes if each[0] == 1 or used_share == 1]:
         if is_decode := rows <= 8:
             work, limit = weight_bytes + sum(cached_bytes(each, depth) for each in runner.stores), limits.bytes_read
         else:

@@ -189,6 +189,14 @@ def image_layer_types(config: dict[str, Any]) -> tuple[str, ...]:
     return ("sliding_attention",) if _decoder_config(config).get("use_bidirectional_attention") == "vision" else ()
 
 
+def expert_share(config: dict[str, Any]) -> float:
+    """How many of a layer's experts one token uses, as a fraction. With none, it is 1."""
+    config = _decoder_config(config)
+    num_experts = config.get("num_experts") or config.get("num_local_experts")
+    num_chosen = config.get("num_experts_per_tok") or config.get("top_k_experts")
+    return num_chosen / num_experts if num_experts and num_chosen else 1.0
+
+
 def _decoder_config(config: dict[str, Any]) -> dict[str, Any]:
     if inner := _INNER_DECODERS.get(config.get("model_type", "")):
         return config | {"model_type": inner} | (config.get("text_config") or {})

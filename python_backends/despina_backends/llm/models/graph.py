@@ -91,6 +91,6 @@ def tries_export(checkpoint: Checkpoint, placement: Placement, *, has_lora: bool
     """Whether a decoder on a device tries its export before torch."""
     config = checkpoint.read("config.json")
     why_no_graph = "" if has_export(config) else f"a '{config.get('model_type')}' model has no graph"
-    if read_quantization(config) and not (why_no_graph or placement.demands_tensorrt):
+    if (read_quantization(config) or checkpoint.is_gguf) and not (why_no_graph or placement.demands_tensorrt):
         why_no_graph = "a graph would widen its quantized weights"
     return placement.tries_export_before_torch(why_no_graph, has_lora)
