@@ -8,7 +8,6 @@ from despina_backends.llm.runners.base import Logits, Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Scheduler, Sequence
 from despina_backends.llm.speculative import PassCost
-from despina_wire.errors import SetupError
 
 Batch = list[tuple[Sequence, Chunk]]
 
@@ -40,8 +39,6 @@ class DraftModel:
         self._runner, self._cost, self._target_cost = runner, cost, target_cost
         self._is_head = runner.stores is target.stores
         self.stores = [] if self._is_head else runner.stores
-        if any(store.is_recurrent for store in self.stores):
-            raise SetupError("A draft model cannot have recurrent layers; choose another, or leave out --draft-model.")
         self._first_store = 0 if self._is_head else len(target.stores)
         self._vocab_size = min(runner.vocab_size, target.vocab_size)  # Either may be padded.
         for store in self.stores:

@@ -93,14 +93,13 @@ class DecoderSource(Weights):
 
     def save_table(self, name: str, path: Path, is_exact: bool) -> None:
         """In its stored type, where uint16 stands for bfloat16. Codes become float16 unless they must be exact."""
-        if not self._find(name).is_quantized:
+        if not self.has_codes(name):
             table = self.stored(name)
             np.save(path, (table.view(torch.uint16) if table.dtype == torch.bfloat16 else table).numpy())
             return
-        codes = self.matrix(name)
-        rows = np.lib.format.open_memmap(path, "w+", np.float32 if is_exact else np.float16, codes.shape)
-        for first in range(0, len(rows), _TABLE_ROWS):
-            rows[first : first + _TABLE_ROWS] = dequantized(codes[first : first + _TABLE_ROWS])
+        rows = np.lib.format.open_memmap(path, "w+", np.float32 if is_exact else np.float16, self.shape_of(name))
+        for index, piece in enumerate(self.pieces(name, _TABLE_ROWS)):
+            rows[index * _TABLE_ROWS :][:_TABLE_ROWS] = dequantized(piece)
         rows.flush()
 
     def layer_type(self, layer: int) -> str:

@@ -76,7 +76,7 @@ def test_the_head_drafts_from_the_decoders_states_and_changes_no_token(folder, m
 
 def test_a_draft_model_with_recurrent_layers_is_refused(tiny):
     with (
-        pytest.raises(SetupError, match="cannot have recurrent layers"),
+        pytest.raises(SetupError, match="cannot have a recurrent state"),
         running_engine(tiny("qwen3"), precision="fp32", draft_model=str(tiny("lfm2"))),
     ):
         pass
