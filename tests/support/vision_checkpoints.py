@@ -156,6 +156,9 @@ def write_tiny_vlm(kind, folder):
             tensor.normal_()
         elif name.endswith("A_log"):  # Or DeltaNet would forget an image within a token.
             tensor.fill_(-4)
+    if scale := float(getattr(model.get_input_embeddings(), "embed_scale", 0)):  # Or a token would drown its context.
+        model.get_input_embeddings().weight.data /= scale
+        model.model.language_model.norm.weight.data *= scale
     model.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(vlm["processor"]))
     tokenizer.save(str(folder / "tokenizer.json"))

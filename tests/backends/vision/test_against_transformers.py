@@ -51,6 +51,14 @@ def test_several_images_give_the_reply_of_transformers(stages, kind):
     assert_same_reply(stages(kind), user_message(*PARTS, detail="high"), inputs)
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "mistral3", "qwen3_5"])
+def test_a_prompt_whose_second_image_is_new_resumes_after_the_first(stages, kind):
+    stages(kind).run(user_message(*PARTS, detail="high")).token_ids()
+    parts = [*PARTS[:3], noise(90, 200, seed=5), "And now?"]
+    inputs = reference_inputs(stages(kind).folder, parts)
+    assert assert_same_reply(stages(kind), user_message(*parts, detail="high"), inputs).usage.cached_tokens > 16
+
+
 @pytest.mark.parametrize("kind", ["smolvlm", *QWENS])
 def test_text_alone_gives_the_reply_of_transformers(stages, kind):
     tokenizer = AutoTokenizer.from_pretrained(stages(kind).folder)

@@ -192,6 +192,12 @@ def test_a_vision_model_whose_images_we_cannot_encode_is_a_chat_model(tiny_vlm, 
     assert cause in refusal(text_only, user_message(blank(9, 9))).message
 
 
+def test_gemma4_names_the_budgets_that_it_takes(tiny_vlm):
+    kwargs = {"max_soft_tokens": 100}
+    found = refusal(load_input_processor(tiny_vlm("gemma4")), user_message(blank(9, 9)), mm_processor_kwargs=kwargs)
+    assert "70, 140, 280, 560, 1120" in found.message
+
+
 @pytest.mark.parametrize("kind", ["gemma3", "mistral3", "lfm2_vl"])
 def test_a_family_that_knows_no_video_refuses_it_and_its_settings(tiny_vlm, kind):
     input_processor = load_input_processor(tiny_vlm(kind))

@@ -1,7 +1,7 @@
 """Gemma 4: an encoder that is built like its decoder, and sees an image in its own proportions."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,13 +24,19 @@ from despina_backends.vision.processors import ImagePlan, PromptReplacement, Vid
 from despina_backends.vision.task import Crop, Size
 
 _START, _IMAGE, _VIDEO, _END = "<|image>", "<|image|>", "<|video|>", "<image|>"
-_LOW_TOKENS = 70
+_BUDGETS = (70, 140, 280, 560, 1120)
+"""In tokens. It was trained with these."""
+_LOW_TOKENS = _BUDGETS[0]
 """Also the default for a video's frame."""
 
 
 class Gemma4Kwargs(VideoKwargs, kw_only=True):
-    max_soft_tokens: Literal[70, 140, 280, 560, 1120] | None = None
-    """It was trained with these."""
+    max_soft_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_soft_tokens not in (None, *_BUDGETS):
+            raise ValueError(f"'max_soft_tokens' must be one of {', '.join(map(str, _BUDGETS))}")
 
 
 class Gemma4Processor(VideoProcessor[Gemma4Kwargs]):
