@@ -21,7 +21,12 @@ LOW_PIXELS = 512 * 512
 AUTO_TOKENS = 1280
 """Checkpoints allow up to 16,384 tokens for an image, and the vision encoder's attention grows with their square."""
 CLIP_COLOURS = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
-_DEFAULTS = {"rescale_factor": 1 / 255, "do_normalize": True, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_DEFAULTS: dict[str, Any] = {
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
 
 _FrameCount = Annotated[int, Meta(ge=1, le=64)]
 
@@ -79,7 +84,7 @@ class ImageProcessor(ABC, Generic[KwargsT]):
         if not (saved := saved or checkpoint.read("preprocessor_config.json")):
             cause = "it has no preprocessor_config.json; copy that from the model that it was made from"
             raise SetupError(f"Cannot serve '{checkpoint.folder}': {cause}.")
-        self.settings: dict[str, Any] = _DEFAULTS | self.defaults | _given(saved)
+        self.settings = _DEFAULTS | self.defaults | _given(saved)
         self.resample = Image.Resampling(self.settings["resample"])
 
     @property

@@ -28,6 +28,7 @@ def ask(tiny_vlm):
         registry.kind_of(folder).prepare(folder, {"precision": "fp32"})
     with serving(*folders, "--precision", "fp32") as server:
         yield ask
+        assert "llava: takes only text, since the vision encoder of its family" in server.log
         assert "Traceback" not in server.log
 
 
