@@ -19,6 +19,7 @@ from despina_wire.sampling import Lora
 from support import vision
 from support.checkpoints import load_reference, reference_logprobs, write_adapter, write_tiny
 from support.engines import Run, running_engine
+from support.servers import serving
 
 _ATTENTION = {"intermediate_size": 48, "num_key_value_heads": 2}
 _MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -169,3 +170,12 @@ def test_images_reach_the_decoder(tiny_vlm, monkeypatch, kind):
     with vision.running_stages(tiny_vlm(kind), step_tokens=30) as stages:
         assert stages.engine.describe().runner == "torch"
         vision.assert_same_reply(stages, vision.user_message(*vision.PARTS, detail="high"), inputs)
+
+
+@pytest.mark.slow
+def test_a_served_hybrid_says_how_it_runs_and_continues_from_its_state(model_of):
+    with serving(model_of("bamba"), "--precision", "bf16", "--threads", 1) as server:
+        assert "runs on torch (cpu, bf16): this 'bamba' model has no graph; bf16, since" in server.log
+        (choice,) = server.complete(words(0, 40), ignore_eos=True, return_token_ids=True).json()["choices"]
+        usage = server.complete(words(0, 40) + choice["token_ids"] + words(1, 5)).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == 47
