@@ -26,7 +26,7 @@ from despina_backends.diffusion.lora import Adapters
 from despina_backends.diffusion.memory import MemoryGuard
 from despina_backends.diffusion.networks import drop_weights, load_network, meta_network, pipeline_class
 from despina_backends.diffusion.tasks import Mode, Plan, unpack_image
-from despina_backends.llm.runners.device.static import PRECISIONS
+from despina_backends.llm.runners.dtypes import PRECISIONS
 from despina_backends.runtime.cpu import find_cpu_graph
 from despina_backends.runtime.graph import open_export
 from despina_backends.runtime.placement import Placement, place

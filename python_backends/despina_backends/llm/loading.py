@@ -18,9 +18,9 @@ from despina_backends.llm.models.config import TextModel, choose_context_length
 from despina_backends.llm.models.graph import find_draft, find_graph, runs_on_graph, takes_device_path
 from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.models.tables import DecoderShape, DecoderTables
+from despina_backends.llm.precision import torch_precision
 from despina_backends.llm.runners.base import Runner, run_alone
 from despina_backends.llm.runners.graph_runner import GraphRunner, Layout, PaddedLayout, PagedLayout
-from despina_backends.llm.runners.precision import torch_precision
 from despina_backends.llm.runners.slots import HostSlotStore, bytes_per_token
 from despina_backends.llm.speculative import TIMED_ROWS, PassCost
 from despina_backends.runtime.placement import Placement, place

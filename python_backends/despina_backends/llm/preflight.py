@@ -7,7 +7,7 @@ from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, find_c
 from despina_backends.core.machine import usable_memory
 from despina_backends.llm.models.families import has_graph
 from despina_backends.llm.models.graph import runs_on_graph, takes_device_path, tries_export
-from despina_backends.llm.runners.precision import torch_precision
+from despina_backends.llm.precision import torch_precision
 from despina_backends.llm.weight_size import INDEX_FILE, WeightSize, estimate_weights, measure_weights
 from despina_backends.runtime.placement import Gpu, Placement
 from despina_wire.errors import SetupError

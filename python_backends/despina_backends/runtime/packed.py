@@ -41,7 +41,7 @@ class Codes:
 
         codes, (half, odd) = matrix.codes, divmod(matrix.shape[1], 2)
         if matrix.bits <= 4 and not odd:
-            codes = codes[:, :half] | codes[:, half:] << 4
+            codes = np.bitwise_or(codes[:, :half], codes[:, half:] << 4)
         columns = None if matrix.order is None else np.argsort(matrix.order)
         return cls(moved(codes), matrix.shape[1], *map(moved, (matrix.scales, matrix.minimums, matrix.levels, columns)))
 
@@ -113,7 +113,7 @@ def _without_widening(operator: Any, first: Any = None, *more: Any, **named: Any
         if operator is aten.select and is_stack and more[0] == 0:
             return PackedTensor([matrices[more[1]]], dtype, False, is_transposed)
         if operator is aten.embedding and len(matrices[0]) == 1 and not is_transposed:
-            return matrices[0][0].widened(more[0].flatten(), dtype).unflatten(0, more[0].shape)
+            return matrices[0][0].widened(more[0].flatten(), dtype).view(*more[0].shape, -1)
     return None
 
 

@@ -13,7 +13,7 @@ from despina_backends.llm.block_pool import PageStore
 from despina_backends.llm.models.families import image_layer_types
 from despina_backends.llm.runners.base import Logits, MultimodalChunk, positions_of
 from despina_backends.llm.runners.chunk import Chunk
-from despina_backends.llm.runners.device.static import PRECISIONS
+from despina_backends.llm.runners.dtypes import PRECISIONS
 from despina_backends.llm.runners.image_hooks import ImageHooks
 from despina_backends.llm.runners.slots import SlotStore
 from despina_backends.llm.runners.torch_hooks import LoraHooks, RopeHooks

@@ -20,11 +20,10 @@ from despina_backends.llm.block_pool import blocks_for
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.models.shapes import KVShapes
+from despina_backends.llm.precision import torch_precision
 from despina_backends.llm.runners.base import Logits, Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk
-from despina_backends.llm.runners.device.runner import DeviceSlotStore
-from despina_backends.llm.runners.device.static import PRECISIONS, TOLERANCES
-from despina_backends.llm.runners.precision import torch_precision
+from despina_backends.llm.runners.dtypes import PRECISIONS, TOLERANCES
 from despina_backends.llm.runners.slot_runner import SlotRunner
 from despina_backends.llm.runners.slots import SlotsFor, SlotStore
 from despina_backends.llm.runners.state_layout import StateLayout
@@ -40,6 +39,23 @@ _MOST_WIDENED_WEIGHTS = 1 << 29
 """A model of up to this many is tried as a copy in float32, where rounding cannot hide a small fault."""
 
 Make = Callable[[TorchModel, SlotsFor], Runner]
+
+
+class _ScratchSlots(SlotStore):
+    """For a trial's sequences."""
+
+    def __init__(self, model: TorchModel, shapes: KVShapes, _state_bytes: int) -> None:
+        self._model, length = model, _CUTS[0][-1]
+        super().__init__(shapes, len(_CUTS), length, length, model.dtype.itemsize)
+
+    def _allocate(self, dimensions: tuple[int, ...]) -> torch.Tensor:
+        return torch.zeros(dimensions, dtype=self._model.dtype, device=self._model.device)
+
+    def _clone(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    def _clear(self, slot: int) -> None:
+        pass
 
 
 def load_torch_runner(
@@ -74,9 +90,7 @@ def _first_right(model: TorchModel, context_length: int) -> tuple[Make, str]:
         kind = model.module.config.model_type
         raise SetupError(f"This '{kind}' model is not causal: its tokens see later ones. Choose a causal one.")
 
-    def scratch(shapes: KVShapes, _: int) -> SlotStore:
-        return DeviceSlotStore(shapes, len(_CUTS), len(token_ids), model.dtype, str(model.device))
-
+    scratch = partial(_ScratchSlots, model)
     for make, shortfall in _candidates(model, context_length):
         with _trial():
             if all(_is_close(model, rows, expected[: len(rows)]) for rows in _chunked(make(model, scratch), token_ids)):
@@ -91,7 +105,7 @@ def _candidates(model: TorchModel, context_length: int) -> Iterator[tuple[Make, 
         by_tokens = (False, True) if layout.reads_in_chunks() else (True,)
         for by_token, takes_positions, batches in product(by_tokens, (True, False), (True, False)):
             if not batches or (layout.stacks and takes_positions):
-                shortfall = "it keeps its own cache, so it takes no drafts"
+                shortfall = "its state cannot be rolled back, so it takes no drafts"
                 shortfall += "" if batches else ", and a pass has one sequence"
                 shortfall += ", and after a prompt's first chunk it reads one token at a time" if by_token else ""
                 yield partial(StateRunner, Stepping(by_token, takes_positions, batches), context_length), shortfall

@@ -30,7 +30,8 @@ def load_decoder(
     config = from_pretrained(AutoConfig, checkpoint)
     parts = (getattr(config, name, None) for name in config.sub_configs if any(word in name for word in _TOWERS))
     towers = {type(part) for part in parts if part is not None}
-    settings = {"dtype": dtype, "device_map": None if device == "cpu" else device, "attn_implementation": attention}
+    settings: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention}
+    settings["device_map"] = None if device == "cpu" else device
     if checkpoint.is_gguf or "quantization_config" in checkpoint.text_config():
         for each in (config, config.get_text_config()):  # Each of transformers' readers needs a further package.
             vars(each).pop("quantization_config", None)

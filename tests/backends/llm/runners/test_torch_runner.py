@@ -8,9 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModel, Gemma3nForConditionalGeneration, Gemma3nTextModel
 
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm import loading
+from despina_backends.llm import loading, precision
 from despina_backends.llm.kind import EngineOptions
-from despina_backends.llm.runners import precision, torch_runner
+from despina_backends.llm.runners import torch_runner
 from despina_backends.llm.runners.base import run_alone
 from despina_backends.llm.runners.state_layout import tensors_of
 from despina_backends.llm.runners.torch_weights import load_decoder
@@ -45,6 +45,7 @@ MODELS = {
     "openai-gpt": ({}, "each step reads all of its tokens"),
 }
 """Each one's settings, and how its note ends."""
+_RARE = ("rwkv", "deepseek_v32", "roberta", "recurrent_gemma")
 SCORED = {"max_tokens": 6, "ignore_eos": True, "logprobs": 0}
 
 
@@ -64,7 +65,7 @@ def assert_as_one_pass(reference, prompt, run, choice=0, tolerance=2e-3):
     assert tokens
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind in _RARE)) for kind in MODELS])
 def test_batched_in_chunks_and_then_continued_from_the_cache(model_of, kind):
     reference, prompts = load_reference(model_of(kind)), [words(0, 1), words(1, 9), words(2, 41)]
     with running_engine(model_of(kind), precision="fp32", step_tokens=20) as engine:
@@ -80,6 +81,7 @@ def test_batched_in_chunks_and_then_continued_from_the_cache(model_of, kind):
             assert_as_one_pass(reference, longer, continued)
 
 
+@pytest.mark.slow
 def test_preempted_sequences_and_adapters_keep_their_own_states(model_of, tmp_path, monkeypatch):
     folder, prompts = model_of("bamba"), [words(seed, 100) for seed in range(3)]
     tuned = write_adapter(folder, tmp_path, 1, target_modules=["q_proj", "up_proj"])

@@ -21,7 +21,8 @@ from despina_backends.llm.models.tables import DecoderTables
 from despina_backends.llm.runners.base import Runner
 from despina_backends.llm.runners.device.cuda_graphs import CudaRecorder
 from despina_backends.llm.runners.device.runner import DeviceRunner, DeviceSlotStore, PaddedBatch
-from despina_backends.llm.runners.device.static import PRECISIONS, NotStaticError, StaticNetwork
+from despina_backends.llm.runners.device.static import NotStaticError, StaticNetwork
+from despina_backends.llm.runners.dtypes import PRECISIONS
 from despina_backends.llm.runners.slots import bytes_per_token
 from despina_backends.llm.runners.torch_hooks import LoraHooks
 from despina_backends.llm.runners.torch_runner import choose_runner

@@ -17,11 +17,9 @@ from despina_backends.llm.models.shapes import MAX_DECODE_WIDTH
 from despina_backends.llm.runners.chunk import LoraRequest
 from despina_backends.llm.runners.device.cuda_graphs import CapturedGraphs, HostReads, Inputs, Recorder
 from despina_backends.llm.runners.device.runner import DeviceSlotStore, PaddedBatch, rounded
+from despina_backends.llm.runners.dtypes import PRECISIONS, TOLERANCES
 from despina_backends.llm.runners.image_hooks import ImageHooks
 
-PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-TOLERANCES = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.1}
-"""By what part of their norm two ways of computing the same logits may differ."""
 _MAX_REPLAYED_LOGITS = 256
 _PROBE_TOKENS = 6
 
@@ -212,6 +210,8 @@ class StaticNetwork:
     @torch.no_grad()
     def _take_over(self, config: Any) -> list[str]:
         """Give the model our attention, and check it. Returns the operators that keep it from being recorded."""
+        if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise NotStaticError(f"it has '{min(other)}' layers")
         model = self._model
         token_ids = torch.arange(100, 100 + 7 * _PROBE_TOKENS, 7)[None].to(self.device)
         token_ids %= len(model.get_input_embeddings().weight)
