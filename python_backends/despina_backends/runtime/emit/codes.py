@@ -99,7 +99,7 @@ def _halves(rows: Codes, bits: int) -> Codes:
     words = np.ascontiguousarray(rows.view(np.uint32).reshape(-1, PANEL, rows.shape[1] // 4).transpose(0, 2, 1))
     words = words.reshape(-1, _HALF // 4, PANEL)
     if bits == 6:
-        fours, places = words.reshape(-1, 2, 4, PANEL), np.uint32([[6], [4], [2]])
+        fours, places = words.reshape(-1, 2, 4, PANEL), np.array([[6], [4], [2]], np.uint32)
         words = fours[:, :, :3] | fours[:, :, 3:] << places & 0xC0C0C0C0
     elif bits == 5:
         fifths = np.bitwise_or.reduce((words >> 4 & 0x01010101) << np.arange(8, dtype=np.uint32)[:, None], 1)

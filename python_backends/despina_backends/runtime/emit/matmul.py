@@ -129,7 +129,7 @@ def _blocked_codes(graph: GraphWriter, x: str, weight: QuantizedMatrix, block_si
         if bits == 8:
             return codes
         codes = np.pad(codes, [(0, 0), (0, codes.shape[1] % 2)])
-        return codes[:, 0::2] | codes[:, 1::2] << 4
+        return np.asarray(codes[:, 0::2] | codes[:, 1::2] << 4, np.uint8)
 
     scales, zeros = by_block(weight, weight.scales, block_size), zero_points(weight)
     codes = packed(np.pad(weight.codes, [(0, 0), (0, padding)])).reshape(*scales.shape, -1)

@@ -86,4 +86,4 @@ def _library() -> ctypes.CDLL:
     path, why_not = find_kernels()
     if path is None:
         raise SetupError(f"A graph for our kernels cannot be built, since {why_not}.")
-    return ctypes.CDLL(path)
+    return ctypes.CDLL(str(path))
