@@ -84,15 +84,19 @@ class KVCache:
         in_block = BLOCK_TOKENS - 1 - position % BLOCK_TOKENS
         return min((min(store.max_rewind, in_block) for store in self._states), default=sys.maxsize)
 
+    def shareable(self, length: int) -> int:
+        """How much of a common prefix one sequence can compute for another."""
+        return length - length % BLOCK_TOKENS if self._states else length
+
     def expect_branch(self, table: BlockTable, length: int) -> None:
         """Another sequence is likely to share this many of its tokens."""
         if self._states:
-            table.branches.add(length - length % BLOCK_TOKENS)
+            table.branches.add(self.shareable(length))
 
     def prefill_stop(self, table: BlockTable, start: int, stop: int, length: int) -> int:
         """Where a chunk of a prompt of this length had best end, up to `stop`, so that its state can be kept."""
-        if self._states and start < stop - stop % BLOCK_TOKENS and stop < length:
-            stop -= stop % BLOCK_TOKENS
+        if start < self.shareable(stop) and stop < length:
+            stop = self.shareable(stop)
         return min([stop, *(branch for branch in table.branches if branch > start)])
 
     def match(self, namespace: str, token_ids: list[int]) -> tuple[int, int]:

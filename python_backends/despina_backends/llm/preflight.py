@@ -32,10 +32,11 @@ def admit(source: str, placement: Placement, *, has_lora: bool = False) -> tuple
     preview = find_config(source, ["config.json", INDEX_FILE])
     require_known_family(source, preview)
     holding = _holding(preview, placement, has_lora)
+    is_mapped = holding.precision.startswith("int")  # A CPU graph reads a per-layer table's rows from the disk.
     if preview.is_gguf or preview.missing_files():
-        _require_room(source, estimate_weights(preview), holding)
+        _require_room(source, estimate_weights(preview, is_mapped), holding)
     checkpoint = find_checkpoint(source)
-    _require_room(source, size := measure_weights(checkpoint), holding)
+    _require_room(source, size := measure_weights(checkpoint, is_mapped), holding)
     return checkpoint, holding.bytes_of(size)
 
 

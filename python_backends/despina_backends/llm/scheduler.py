@@ -53,6 +53,8 @@ class Sequence:
     """How many of its tokens are in the KV cache."""
     unbroken: list[range] = field(default_factory=list)
     """Runs of positions within which no chunk may end."""
+    is_in_pass: bool = False
+    """From when its chunk is scheduled until it advances."""
 
     @property
     def num_pending_tokens(self) -> int:
@@ -62,7 +64,7 @@ class Sequence:
         """Keep this many tokens. What rejected draft tokens left behind them is overwritten later."""
         self.num_computed_tokens = num_computed_tokens
         self.logits_from = max(self.logits_from, num_computed_tokens)
-        self.draft, self.max_draft_tokens = [], 0
+        self.draft, self.max_draft_tokens, self.is_in_pass = [], 0, False
 
     def rank(self) -> tuple[int, int]:
         return self.priority, self.arrival
@@ -113,6 +115,8 @@ class Scheduler:
         self.num_waiting += 1
 
     def remove(self, sequence: Sequence) -> None:
+        if sequence.is_in_pass:  # A recurrent state may have moved on from its computed tokens, so none stays cached.
+            sequence.advance(0)
         if sequence in self.running:
             self._finished[sequence] = self.running.pop(sequence)
         else:
@@ -252,7 +256,7 @@ class Scheduler:
         """Whether a running prefill will soon compute its prefix. This is how a request's choices share a prompt."""
         for other, table in self.running.items():
             if other.num_pending_tokens > 1 and other.priority <= sequence.priority:
-                shared = _common_prefix_length(sequence, other)
+                shared = self._kv_cache.shareable(_common_prefix_length(sequence, other))
                 gain = shared - other.num_computed_tokens
                 if gain >= _MIN_SHARED_TOKENS or (gain > 0 and shared == sequence.logits_from):
                     self._kv_cache.expect_branch(table, shared)
@@ -323,7 +327,7 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, length: int) -> Chunk:
         start, table = sequence.num_computed_tokens, self.running[sequence]
-        stop = start + length
+        stop, sequence.is_in_pass = start + length, True
         if sequence.num_pending_tokens > 1:
             stop = self._kv_cache.prefill_stop(table, start, stop, len(sequence.token_ids))
             stop = next((run.stop for run in sequence.unbroken if stop - 1 in run), stop)

@@ -1,8 +1,9 @@
 """Count a language model's weights, from its files or before they are downloaded, and say what memory they take."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.gguf.manifest import Manifest, TensorInfo
@@ -16,6 +17,9 @@ _GRAPH_BLOCK_BYTES, _TORCH_BLOCK_BYTES = 3, 8
 """Of a block's scale and minimum."""
 _GGUF_BLOCK_SIZE = 32
 _GGUF_READ_AS_FLOATS = ("IQ1", "IQ2", "IQ3", "TQ", "NVFP4")
+_LAYER_TABLES = ("embed_tokens_per_layer.weight", "per_layer_token_embd.weight")
+
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,19 @@ class WeightSize:
         return int(self.num_floats * _FLOAT_BYTES[precision]) + self.code_bytes + self.num_blocks * block_bytes
 
 
-def measure_weights(checkpoint: Checkpoint) -> WeightSize:
-    """From the headers of its files."""
+def measure_weights(checkpoint: Checkpoint, is_mapped: bool = False) -> WeightSize:
+    """From the headers of its files. `is_mapped` leaves out a table of per-layer embeddings."""
+
+    def held(tensors: Mapping[str, _Entry]) -> list[_Entry]:
+        return [each for name, each in tensors.items() if not (is_mapped and name.endswith(_LAYER_TABLES))]
+
     if checkpoint.is_gguf:
-        return sum(map(_gguf_size, Manifest.read(checkpoint.folder).tensors.values()), WeightSize())
+        return sum(map(_gguf_size, held(Manifest.read(checkpoint.folder).tensors)), WeightSize())
     files = checkpoint.weight_files()
     if files[0].suffix == ".bin":  # A pickle cannot be counted unread.
         return WeightSize(sum(path.stat().st_size for path in files) // _stored_bytes(checkpoint.text_config()))
     total = WeightSize()
-    for entry in find_tensors(checkpoint).values():
+    for entry in held(find_tensors(checkpoint)):
         if isinstance(entry, QuantizedEntry):
             total += WeightSize.of_codes(math.prod(entry.shape), entry.bits, math.prod(entry.scales.shape))
         else:
@@ -55,11 +63,13 @@ def measure_weights(checkpoint: Checkpoint) -> WeightSize:
     return total
 
 
-def estimate_weights(checkpoint: Checkpoint) -> WeightSize:
+def estimate_weights(checkpoint: Checkpoint, is_mapped: bool = False) -> WeightSize:
     """From config.json and the index of its shards. It errs low, and is nothing where there is no index."""
     if checkpoint.is_gguf:  # Its table of tensors came with its config.
-        return measure_weights(checkpoint)
+        return measure_weights(checkpoint, is_mapped)
     config, index = checkpoint.text_config(), checkpoint.read(INDEX_FILE)
+    if is_mapped and config.get("hidden_size_per_layer_input"):  # The index does not say how much that table takes.
+        return WeightSize()
     stated = index.get("metadata") or {}
     total_bytes, quantization = int(stated.get("total_size") or 0), read_quantization(config)
     if not quantization or quantization.bits > 8:

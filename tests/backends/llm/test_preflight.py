@@ -190,3 +190,8 @@ def test_an_encoder_decoder_in_half_precision_counts_as_float32(tmp_path, is_pic
     tensors = {"shared.weight": torch.zeros(1000, 1000, dtype=torch.float16)}
     torch.save(tensors, tmp_path / "pytorch_model.bin") if is_pickled else write_tensors(tmp_path, tensors, None)
     assert registry.prepare(str(tmp_path), ["chat"], {}).weight_bytes - TORCH_BYTES == pytest.approx(4e6, rel=0.01)
+
+
+def test_a_table_of_per_layer_embeddings_that_stays_on_disk_is_not_counted(tiny):
+    whole, held = (measure_weights(Checkpoint(tiny("gemma4_text")), is_mapped) for is_mapped in (False, True))
+    assert whole.num_floats - held.num_floats == 49152 * 4 * 16

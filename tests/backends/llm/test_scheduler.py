@@ -223,6 +223,23 @@ def test_large_states_are_kept_only_where_prompts_have_branched():
     assert len(rig.stores[1].pages) == 1 + 2 * 2  # And near each prompt's end, and at each reply's.
 
 
+def test_a_state_that_a_failed_pass_may_have_changed_is_not_cached():
+    rig = Rig(kinds=("full", "recurrent"))
+    sequence = rig.add(range(5), new_tokens=9)
+    rig.step()
+    rig.scheduler.schedule()
+    rig.end(sequence)
+    rig.drain()
+    assert rig.cached([*range(5), 99]) == 0
+
+
+def test_choices_that_share_a_snapshot_start_together():
+    rig = Rig(num_slots=8, step_tokens=128, kinds=("full", "recurrent"))
+    for _ in range(8):
+        rig.add(range(44), new_tokens=9)
+    assert [len(rig.step()) for _ in range(3)] == [1, 8, 8]
+
+
 def test_no_chunk_ends_within_an_unbroken_run():
     rig = Rig(step_tokens=32)
     rig.add(range(100), unbroken=[range(20, 70)])

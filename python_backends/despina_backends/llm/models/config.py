@@ -29,10 +29,11 @@ class TextModel:
     def read(cls, checkpoint: Checkpoint) -> "TextModel":
         tokenizer = load_tokenizer(checkpoint)
         generation = checkpoint.read("generation_config.json")
-        stated = generation.get("eos_token_id", checkpoint.text_config().get("eos_token_id"))
+        configs = [checkpoint.read("config.json"), checkpoint.text_config()]
+        stated = [each.get("eos_token_id") for each in ([generation] if "eos_token_id" in generation else configs)]
         # Some chat models name their end of turn only in the tokenizer's settings.
         named = tokenizer.token_to_id(named_tokens(checkpoint).get("eos_token", ""))
-        eos_ids = {named, *(stated if isinstance(stated, list) else [stated])}
+        eos_ids = {named, *(i for each in stated for i in (each if isinstance(each, list) else [each]))}
         eos = frozenset(i for i in eos_ids if i is not None)
         return cls(
             Vocabulary(tokenizer),

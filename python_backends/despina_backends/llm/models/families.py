@@ -99,8 +99,8 @@ _GRANITE_MOE = Family(
 )
 
 FAMILIES = {
-    **dict.fromkeys(("llama", "smollm3", "granite", "olmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), _LLAMA),
-    **dict.fromkeys(("mistral", "ministral", "ministral3"), _MISTRAL),
+    **dict.fromkeys(("llama", "smollm3", "granite", "olmoe", "qwen2", "qwen2_moe", "qwen3"), _LLAMA),
+    **dict.fromkeys(("mistral", "ministral", "ministral3", "qwen3_moe"), _MISTRAL),
     "mixtral": _MISTRAL._replace(renames=(("block_sparse_moe", "mlp"), *_NUMBERED_EXPERTS)),
     "phi3": _MISTRAL._replace(queries_keys_values=("qkv_proj",), mlp=Mlp(gate_and_up=("gate_up_proj",))),
     "gpt_oss": Family(experts=Experts(router="router", is_interleaved=True), head_size=64),

@@ -97,7 +97,8 @@ class DecoderSource(Weights):
             table = self.stored(name)
             np.save(path, (table.view(torch.uint16) if table.dtype == torch.bfloat16 else table).numpy())
             return
-        rows = np.lib.format.open_memmap(path, "w+", np.float32 if is_exact else np.float16, self.shape_of(name))
+        dtype = np.float32 if is_exact else np.float16
+        rows = np.lib.format.open_memmap(path, "w+", dtype, self.shape_of(name))  # type: ignore[no-untyped-call]
         for index, piece in enumerate(self.pieces(name, _TABLE_ROWS)):
             rows[index * _TABLE_ROWS :][:_TABLE_ROWS] = dequantized(piece)
         rows.flush()

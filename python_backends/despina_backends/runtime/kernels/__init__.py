@@ -5,8 +5,10 @@ import hashlib
 import os
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from despina_backends.core.disk_cache import cached
 from despina_backends.core.machine import interpreter, usable_cores
@@ -75,11 +77,18 @@ def _compile(flags: list[str], folder: Path) -> None:
     compiler = shutil.which("gcc")
     if compiler is None:
         raise _NoKernelsError("gcc is not installed")
-    command = [compiler, *flags, *map(str, _SOURCES.glob("*.c")), "-lm", "-o", str(folder / _LIBRARY)]
-    result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
-    if result.returncode:
-        cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
-        raise _NoKernelsError(f"gcc failed: {cause}")
+
+    def run(*arguments: str | Path) -> None:
+        command = [compiler, *flags, *arguments]
+        result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+        if result.returncode:
+            cause = next((line for line in result.stderr.splitlines() if "error" in line), "")
+            raise _NoKernelsError(f"gcc failed: {cause}")
+
+    with TemporaryDirectory(dir=folder) as scratch, ThreadPoolExecutor(usable_cores()) as pool:
+        objects = {source: Path(scratch, f"{source.stem}.o") for source in sorted(_SOURCES.glob("*.c"))}
+        list(pool.map(lambda source: run("-c", source, "-o", objects[source]), objects))
+        run(*objects.values(), "-lm", "-o", folder / _LIBRARY)
     # Its own check of AMX runs here first, where an instruction that a virtual machine refuses kills no stage.
     check = [interpreter(), "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1]).has_amx()", str(folder / _LIBRARY)]
     if "-mamx-tile" in flags and subprocess.run(check, capture_output=True, check=False).returncode:

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.models.families import has_export, has_graph
 from despina_backends.llm.request_state import RequestState
 from despina_wire.errors import SetupError
@@ -74,6 +76,14 @@ def test_a_weight_that_contradicts_the_config_is_refused_by_name(tiny, tmp_path)
     save_file(tensors | {name: tensors[name][:32].clone()}, folder / "model.safetensors")
     with pytest.raises(SetupError, match=r"o_proj has the shape \(32, 128\)"), running_engine(folder, precision="fp32"):
         pass
+
+
+def test_a_nested_model_ends_at_the_tokens_that_either_config_names(tiny_vlm, tmp_path):
+    folder = shutil.copytree(tiny_vlm("gemma3"), tmp_path / "nested", ignore=lambda *_: ["generation_config.json"])
+    config = json.loads((folder / "config.json").read_text()) | {"eos_token_id": [1, 106]}
+    config["text_config"]["eos_token_id"] = 7
+    (folder / "config.json").write_text(json.dumps(config))
+    assert TextModel.read(Checkpoint(folder)).eos_ids >= {1, 7, 106}
 
 
 def test_only_families_that_need_no_kernels_have_an_export(tiny):
