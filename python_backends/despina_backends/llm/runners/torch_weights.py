@@ -43,7 +43,8 @@ def load_decoder(
         # The other implementations multiply by a whole stack of experts.
         settings |= {"state_dict": tensors, "experts_implementation": "eager"}
     loader = _model_class(checkpoint, config)
-    settings["config"] = config if isinstance(config, loader.config_class) else config.get_text_config()
+    text_config = config.get_text_config()
+    settings["config"] = text_config if isinstance(text_config, loader.config_class) else config
     with _leaving_out(towers):
         model = load_pretrained_model(loader, checkpoint, use_kernels=False, **settings)  # Those are code from the Hub.
     for module in list(model.modules()):  # The towers that the model builds without asking transformers.
