@@ -4,6 +4,7 @@ import time
 from bisect import bisect_right
 
 import numpy as np
+from msgspec.structs import replace
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.core.machine import usable_cores
@@ -15,6 +16,7 @@ from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.memory import host_budget, most_kv_bytes
 from despina_backends.llm.models.config import TextModel, choose_context_length
+from despina_backends.llm.models.families import expert_share
 from despina_backends.llm.models.graph import find_draft, find_graph, runs_on_graph, takes_device_path
 from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.models.tables import DecoderShape, DecoderTables
@@ -86,8 +88,14 @@ def load_engine(options: EngineOptions) -> LLMEngine:
         setup = EngineSetup(_DEVICE_COST, lambda *_: budget, runner.context_length)
     else:
         runner = load_runner(checkpoint, options, placement)
+        options = replace(options, step_tokens=options.step_tokens or host_step_tokens(checkpoint))
         setup = _host_setup(runner, draft, options)
     return LLMEngine(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
+
+
+def host_step_tokens(checkpoint: Checkpoint) -> int:
+    """A prefill's step reads every expert, so it needs more tokens to give each enough rows."""
+    return STEP_TOKENS * min(4, max(1, int(0.25 / expert_share(checkpoint.read("config.json")))))
 
 
 def _host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions) -> EngineSetup:
@@ -130,7 +138,8 @@ def _measure(runner: Runner) -> PassCost:
 
 def _time_pass(runner: Runner, num_rows: int) -> float:
     started = time.perf_counter()
-    run_alone(runner, 0, [0] * num_rows, num_rows)
+    # Different tokens, since equal ones would all go to the same few experts.
+    run_alone(runner, 0, [97 * row % runner.vocab_size for row in range(num_rows)], num_rows)
     elapsed = time.perf_counter() - started
     for store in runner.stores:
         store.vacate(0)

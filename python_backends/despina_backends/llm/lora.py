@@ -19,7 +19,7 @@ from despina_wire.errors import RequestError, SetupError
 _Weights = NDArray[np.float32]
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq")
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
 
@@ -62,6 +62,8 @@ def _read(name: str, path: str) -> LoraAdapter:
     config = Checkpoint(folder).read("adapter_config.json") if folder.is_dir() else {}
     if config.get("peft_type") != "LORA":
         raise SetupError(f"The adapter '{name}' is no PEFT LoRA: {path} has no adapter_config.json for one.")
+    if config.get("target_parameters"):  # PEFT sets it for a target among experts.
+        raise SetupError(f"The adapter '{name}' changes experts or other bare parameters; train one on linear layers.")
     variant = next((key for key in _VARIANTS if config.get(key)), "")
     if variant or str(config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
         raise SetupError(f"The adapter '{name}' is not a plain LoRA: it sets {variant or 'init_lora_weights'}.")
@@ -78,6 +80,7 @@ def _read(name: str, path: str) -> LoraAdapter:
             np.ascontiguousarray(pair["B"].T) * _scaling(config, module, len(pair["A"])),
         )
         for module, pair in halves.items()
+        if pair["B"].any()  # Training on text leaves those of a vision encoder so.
     }
     return LoraAdapter(name, factors)
 
