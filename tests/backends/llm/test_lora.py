@@ -1,8 +1,11 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
+from despina_backends.llm.lora import read_adapters
 from despina_wire.errors import SetupError
 from despina_wire.sampling import Lora
 from support.checkpoints import load_reference, reference_greedy, write_adapter
@@ -41,12 +44,24 @@ def test_adapters_match_peft_in_one_batch_and_never_share_a_prefix(tiny, tmp_pat
         ("qwen3", {"use_dora": True}, "use_dora"),
         ("qwen3", {"modules_to_save": ["norm"]}, "also holds"),
         ("gpt_neox", {}, "does not fit"),
+        ("qwen3_moe", {"target_parameters": ["mlp.experts.down_proj"]}, "changes experts"),
     ],
 )
 def test_an_adapter_that_cannot_be_applied_in_full_is_refused(tiny, tmp_path, kind, config, cause):
     write_adapter(tiny(kind), tmp_path, 0, **config)
     with pytest.raises(SetupError, match=cause), running_engine(tiny("qwen3"), lora=f"a={tmp_path}"):
         pass
+
+
+def test_modules_that_training_left_unchanged_need_not_fit(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    factors = {
+        f"base_model.model.{module}.lora_{half}.weight": np.full((2, 2), value, np.float32)
+        for module, up in [("decoder", 1), ("tower", 0)]
+        for half, value in [("A", 1), ("B", up)]
+    }
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    assert list(read_adapters(f"a={tmp_path}")[0].factors) == ["decoder"]
 
 
 def test_a_server_lists_its_adapters_and_takes_every_spelling(tiny, tmp_path):
