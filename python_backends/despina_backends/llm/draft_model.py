@@ -60,6 +60,10 @@ class DraftModel:
             if sequence.max_draft_tokens and not (sequence.draft and sequence.draft[0][1] >= _SURE_PROBABILITY)
         ]
         own = {each.sequence: each.chunk for each in self._drafted}
+        rows = sum(len(own.get(sequence, chunk).token_ids) for sequence, chunk in batch)
+        if self._is_head and not self._would_pay(self._drafted, len(batch), rows, 0):
+            self._drafted = []
+            return batch
         if self._is_head:
             first = [self._own(chunk, [], True) for chunk in own.values()]
         else:  # The last token of an accepted draft has not been read, so each chunk starts one token early.
@@ -68,7 +72,6 @@ class DraftModel:
                 for each, chunk in within
             ]
         logits = [on_host(rows[0]) for rows in self._runner.run(first) if len(rows)] if first else []
-        rows = sum(len(own.get(sequence, chunk).token_ids) for sequence, chunk in batch)
         room = min(step_tokens - rows, scheduler.room_for_drafts())
         self._draft(logits, scheduler, len(batch), rows, rows + room)
         own = {each.sequence: each.chunk for each in self._drafted}
@@ -100,15 +103,20 @@ class DraftModel:
                 expected, rows = expected + probability, rows + 1
                 if len(each.levels) < each.sequence.max_draft_tokens and each.chunk.stop < self._runner.context_length:
                     going_on.append(each)
-            gain = sum(each.probability for each in going_on) * sum(self._hit_rates) / len(self._hit_rates)
-            cost = self._cost.of(len(going_on)) + target_cost(rows + len(going_on)) - target_cost(rows)
-            if gain * (spent + target_cost(rows)) <= expected * cost:
+            if not self._would_pay(going_on, expected, rows, spent):
                 return
             active, spent = going_on, spent + self._cost.of(len(going_on))
             last = [
                 replace(each.chunk, start=each.chunk.stop - 1, token_ids=each.chunk.token_ids[-1:]) for each in active
             ]
             logits = [on_host(found[0]) for found in self._runner.run([self._own(chunk, [], True) for chunk in last])]
+
+    def _would_pay(self, drafting: list[_Drafting], expected: float, rows: int, spent: float) -> bool:
+        """Whether one more token for each is likely to raise the step's tokens per second."""
+        target_cost = self._target_cost.of
+        gain = sum(each.probability for each in drafting) * sum(self._hit_rates) / len(self._hit_rates)
+        cost = self._cost.of(len(drafting)) + target_cost(rows + len(drafting)) - target_cost(rows)
+        return bool(drafting) and gain * (spent + target_cost(rows)) > expected * cost
 
     def _own(self, chunk: Chunk, before: list[int], has_logits: bool) -> Chunk:
         """The draft model's form of a target's chunk. It sees no image, and has no adapter."""

@@ -137,7 +137,8 @@ def fit_pixels(size: Size, step: int, min_pixels: int, max_pixels: int, min_step
         width, height = (max(1, math.floor(side / math.sqrt(pixels / max_pixels) / step)) for side in size)
     elif width * height * step**2 < min_pixels:
         width, height = (math.ceil(side * math.sqrt(min_pixels / pixels) / step) for side in size)
-    return width * step, height * step
+    most = max(1, max_pixels // step**2)  # Where the short side is held at one step, the long one must still fit.
+    return min(width, most) * step, min(height, most) * step
 
 
 def grid_crops(columns: int, rows: int, side: int) -> list[Crop]:

@@ -19,11 +19,14 @@ from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.gguf import convert, folder
 from despina_backends.core.gguf.source import find_files, served_name
 from despina_backends.llm.chat.template import load_templates
+from despina_backends.llm.input_processor import InputProcessor
+from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.tokenizer import load_tokenizer, named_tokens
 from despina_backends.registry import kind_of
 from despina_backends.runtime.emit.torch_io import Weights
 from despina_wire.errors import SetupError
+from despina_wire.requests import ChatRequest, Message
 from quality import PROSE
 from support.checkpoints import sentencepiece_tokenizer, write_tiny
 from support.gguf_files import converted, vocabulary_of, write_file
@@ -168,6 +171,7 @@ def test_a_file_is_known_by_its_first_bytes_too(write):
         ("models/Qwen3-0.6B-Q8_0.gguf", "Qwen3-0.6B-Q8_0"),
         ("~/M-BF16-00001-of-00002.GGUF", "M-BF16"),
         ("owner/M-GGUF:Q4_K_M", "owner/M-GGUF:Q4_K_M"),
+        ("./models/:Q4_K_M", "models:Q4_K_M"),
         ("owner/M-GGUF:M-Q8_0.gguf", "owner/M-GGUF:M-Q8_0.gguf"),
     ],
 )
@@ -210,6 +214,28 @@ def test_a_tag_chooses_one_model(tmp_path, tag, chosen):
 def test_a_tag_that_chooses_none_or_several_is_refused_with_the_choices(tmp_path, names, tag, message):
     with pytest.raises(SetupError, match=message):
         kind_of(f"{with_files(tmp_path, names)}{tag}")
+
+
+def test_only_a_models_own_file_is_chosen(tmp_path):
+    names = ["M-Imatrix-Q4_K_M.gguf", "._M-Imatrix-Q4_K_M.gguf", "imatrix.gguf"]
+    assert find_files(str(with_files(tmp_path, names))).names == names[:1]
+
+
+def test_a_file_that_is_replaced_is_never_read_by_its_old_offsets(write):
+    checkpoint = find_checkpoint(str(write()))
+    replaced = write({"tokenizer.chat_template": "{{ bos_token }}" * 9})
+    with pytest.raises(SetupError, match=r"model\.gguf has changed"):
+        Weights(checkpoint)
+    assert "model.norm.weight" in Weights(find_checkpoint(str(replaced)))
+
+
+@pytest.mark.parametrize(("adds", "start", "count"), [(True, "", 1), (True, "{{ bos_token }}", 1), (False, "", 0)])
+def test_a_chat_starts_with_one_first_token_if_the_file_asks_for_it(write, adds, start, count):
+    path = write({"tokenizer.chat_template": start + "{{ messages[0].content }}", "tokenizer.ggml.add_bos_token": adds})
+    task = InputProcessor(PromptOptions(checkpoint=str(path))).task(
+        ChatRequest(messages=[Message(role="user", content="a")])
+    )
+    assert task.prompts[0].token_ids.count(1) == count
 
 
 def test_with_no_tag_other_weights_come_before_gguf_files(tmp_path):

@@ -39,6 +39,8 @@ def built(capsys):
     [
         ("tiny", "llama", ["decoder"]),
         ("tiny", "gemma2", ["decoder"]),
+        ("tiny", "gpt_oss", ["decoder"]),
+        ("tiny_vlm", "mistral3", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "smolvlm", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "qwen2_5_vl", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "qwen3_vl", ["vision_encoder", "decoder"]),

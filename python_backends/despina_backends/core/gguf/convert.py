@@ -9,7 +9,7 @@ from despina_backends.core.gguf import config
 from despina_backends.core.gguf.architectures import find_architecture
 from despina_backends.core.gguf.header import Header, read_header
 from despina_backends.core.gguf.layout import recipes
-from despina_backends.core.gguf.manifest import MANIFEST_FILE, Manifest, UnusableError
+from despina_backends.core.gguf.manifest import MANIFEST_FILE, Manifest, Stamp, UnusableError
 from despina_backends.core.gguf.tokenizer import FileVocabulary
 
 _SAMPLING = {
@@ -22,12 +22,12 @@ _SAMPLING = {
 _TEMPLATES = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
 
 
-def write_folder(paths: list[Path], sizes: list[int], kept_paths: list[bytes], folder: Path) -> None:
-    """`sizes` are those of the whole files, and `kept_paths` is where their tensors will be read."""
+def write_folder(paths: list[Path], sizes: list[int], stamps: list[Stamp], folder: Path) -> None:
+    """`sizes` are those of the whole files, and `stamps` name those from which their tensors will be read."""
     header = read_header(paths, sizes)
     try:
         _require_language_model(header)
-        _write(header, Manifest(header.architecture, kept_paths, header.tensors), folder)
+        _write(header, Manifest(header.architecture, stamps, header.tensors), folder)
     except KeyError as error:
         raise UnusableError(f"it has no {error}; give a newer conversion") from None
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
@@ -59,7 +59,13 @@ def _write(header: Header, manifest: Manifest, folder: Path) -> None:
     settings = config.common(header) | architecture.settings(header) | ids
     recipes(manifest, settings)  # For its refusals.
     sampling = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
-    templates = [{"name": name, "template": metadata[key]} for name, key in _TEMPLATES.items() if key in metadata]
+    tokenizer = vocabulary.tokenizer()
+    first = "".join(tokenizer.encode("").tokens[:1])
+    templates = [
+        {"name": name, "template": _starting_with(first, metadata[key])}
+        for name, key in _TEMPLATES.items()
+        if key in metadata
+    ]
     files = {
         "config.json": settings,
         "generation_config.json": ids | {"do_sample": True} | {k: v for k, v in sampling.items() if v is not None},
@@ -68,5 +74,10 @@ def _write(header: Header, manifest: Manifest, folder: Path) -> None:
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2))
-    (folder / "tokenizer.json").write_text(vocabulary.tokenizer().to_str(), "utf-8")
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), "utf-8")
     (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
+
+
+def _starting_with(bos: str, template: str) -> str:
+    """llama.cpp adds this token to every prompt, so some exporters take it out of the template."""
+    return "{{ bos_token }}" + template if bos not in template and "bos_token" not in template else template

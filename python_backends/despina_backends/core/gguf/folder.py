@@ -10,11 +10,11 @@ from pathlib import Path
 
 from despina_backends.core import hub
 from despina_backends.core.disk_cache import cached, file_stamp
-from despina_backends.core.gguf.manifest import CutOffError, UnusableError
+from despina_backends.core.gguf.manifest import CutOffError, Stamp, UnusableError
 from despina_backends.core.gguf.source import Files
 from despina_wire.errors import SetupError
 
-FORMAT = 1
+FORMAT = 2
 """Raise this with any change to what the folder holds."""
 
 _HEADER_BYTES = 32 << 20
@@ -43,7 +43,7 @@ def _of_files(paths: list[Path]) -> Path:
         if not os.access(path, os.R_OK):
             raise UnusableError(f"{path.name} is missing or cannot be read; check the file and its permissions")
     stamps = list(map(file_stamp, paths))
-    write = partial(_write, paths, [size for _, size, _ in stamps], [bytes(path.resolve()) for path in paths])
+    write = partial(_write, paths, [size for _, size, _ in stamps], stamps)
     return _cached({"format": FORMAT, "gguf": stamps}, write, paths[0].name, ("gguf", paths[0]))
 
 
@@ -63,7 +63,7 @@ def _write_preview(model_id: str, names: list[str], folder: Path) -> None:
         _write(paths, sizes, [], folder)
 
 
-def _write(paths: list[Path], sizes: list[int], kept_paths: list[bytes], folder: Path) -> None:
+def _write(paths: list[Path], sizes: list[int], stamps: list[Stamp], folder: Path) -> None:
     from despina_backends.core.gguf.convert import write_folder  # Later starts need none of its libraries.
 
-    write_folder(paths, sizes, kept_paths, folder)
+    write_folder(paths, sizes, stamps, folder)

@@ -5,8 +5,14 @@ from pathlib import Path
 
 import msgspec
 
+from despina_backends.core.disk_cache import file_stamp
+from despina_wire.errors import SetupError
+
 MAGIC = b"GGUF"
 MANIFEST_FILE = "gguf.json"
+
+Stamp = tuple[str, int, int]
+"""As `file_stamp` gives it."""
 
 
 class UnusableError(Exception):
@@ -33,13 +39,18 @@ class TensorInfo(msgspec.Struct, frozen=True, array_like=True):
 
 class Manifest(msgspec.Struct, frozen=True):
     architecture: str
-    paths: list[bytes]
-    """Bytes, since Triton's stub takes file names for ASCII. None of a model that is yet to be downloaded."""
+    stamps: list[Stamp]
+    """None of a model that is yet to be downloaded."""
     tensors: dict[str, TensorInfo]
 
     @property
     def files(self) -> list[Path]:
-        return [Path(os.fsdecode(path)) for path in self.paths]
+        """A running server keeps its folder, whose offsets would read nonsense from a file that was replaced."""
+        paths = [Path(os.fsdecode(bytes.fromhex(path))) for path, _, _ in self.stamps]
+        for path, stamp in zip(paths, self.stamps, strict=True):
+            if path.exists() and file_stamp(path) != stamp:
+                raise SetupError(f"{path.name} has changed since the server started; restart the server.")
+        return paths
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

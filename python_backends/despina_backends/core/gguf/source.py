@@ -13,8 +13,8 @@ _DEFAULT_TAG = "Q4_K_M"
 _SUFFIX = ".gguf"
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?\d\d|MXFP4\w*))$", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|eagle3|dflash)-", re.IGNORECASE)
-"""Files that lie beside a model: its vision encoder, its calibration and its drafts."""
+_COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(mtp|eagle3|dflash)-|(^|/)\._", re.IGNORECASE)
+"""Files that lie beside a model: its vision encoder, its calibration, its drafts, and macOS's attributes."""
 _OTHER_WEIGHTS = re.compile(r"\.safetensors|\.onnx$|pytorch_model")
 
 
@@ -28,11 +28,13 @@ class Files:
 
 def served_name(source: str) -> str:
     """What requests call a model: its Hugging Face id with any tag, or the name of its folder or GGUF file."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
     if _is_file(source):
         return re.sub(r"\.gguf$", "", _SHARD.sub("", path.name), flags=re.IGNORECASE)
     if not (path.is_dir() or source.startswith(hub.PATH_STARTS)):
         return source
+    if path.name.startswith(":"):  # A folder's tag, after a slash.
+        return served_name(source.rpartition(":")[0]) + path.name
     return (path.resolve() if path.name in ("", "..") else path).name
 
 
@@ -64,16 +66,19 @@ def find_files(source: str) -> Files | None:
 
 def _path(source: str) -> Path:
     """Triton's stub takes file names for ASCII, and reaches others as bytes."""
-    return Path(os.fsdecode(source.encode(errors="surrogateescape"))).expanduser().absolute()
+    return Path(os.path.expanduser(os.fsdecode(source.encode(errors="surrogateescape")))).absolute()  # noqa: PTH111
 
 
 def _is_file(source: str) -> bool:
     """Ollama's files have no suffix."""
     path, is_named = _path(source), source.lower().endswith(_SUFFIX)
-    if is_named or not path.is_file():
-        return is_named and (path.is_file() or not (":" in source or path.is_dir()))
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+    try:
+        if is_named or not path.is_file():
+            return is_named and (path.is_file() or not (":" in source or path.is_dir()))
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise SetupError(f"Cannot read '{source}': {error.strerror}; check its path and its permissions.") from None
 
 
 def _shards(name: str) -> list[str]:

@@ -74,6 +74,14 @@ def test_the_head_drafts_from_the_decoders_states_and_changes_no_token(folder, m
         np.testing.assert_allclose(logits, head_logits(folder, model, token_ids, num_drafts), atol=2e-3)
 
 
+def test_a_head_that_costs_more_than_it_can_gain_does_not_run(folder, monkeypatch):
+    with running_engine(folder, precision="fp32") as engine:
+        draft_model = engine._setup.draft_model
+        draft_model._cost = draft_model._target_cost = PassCost(1, 0.1, 0.1)
+        monkeypatch.setattr(draft_model._runner, "run", None)
+        assert Run(engine, PROMPT, max_tokens=8, ignore_eos=True).usage.completion_tokens == 8
+
+
 def test_a_draft_model_with_recurrent_layers_is_refused(tiny):
     with (
         pytest.raises(SetupError, match="cannot have a recurrent state"),
