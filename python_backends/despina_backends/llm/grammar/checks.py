@@ -126,12 +126,13 @@ class BareInputCheck(_InputCheck):
         super().__init__(matcher)
         self._opening = re.compile(state.input_start.encode())
         self._end = state.value_end.encode()
+        self._padding = state.padding.encode()
 
     def _split(self, written: bytes) -> tuple[bytes, bytes | None]:
         text, end, _ = written.partition(self._end)
         if end:
-            return text, None
-        held = overlap(written, self._end)
+            return text.removesuffix(self._padding), None
+        held = overlap(written, self._padding + self._end) or overlap(written, self._end)
         return written.removesuffix(held), held
 
     def _can_go_on(self, text: bytes, held: bytes) -> bool:

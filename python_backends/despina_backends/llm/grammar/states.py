@@ -46,6 +46,7 @@ class TaggedArguments(Markers):
     between: Markers
     closer: str
     value_end: str
+    padding: str
     may_repeat: bool
     input: Language | None
     input_start: str
@@ -77,6 +78,8 @@ class Arguments:
     then: "State"
     notation: Notation
     end: str = ""
+    padding: str = ""
+    """May come before `end`."""
     input: Language | None = None
 
 
@@ -88,6 +91,8 @@ class BareValue:
     then: "State"
     notation: Notation
     end: str
+    padding: str
+    """Where this comes just before `end`, it is no part of the value."""
     others: ByteMatcher | None = None
     """Takes its values that are no strings, with their end. A text that could be either is read as one of them."""
 

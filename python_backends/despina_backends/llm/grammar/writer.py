@@ -128,10 +128,10 @@ class _StateWriter:
             case Arguments(end=""):
                 return [f"GAP? {self._arguments(state.notation).outermost(state.value)} {self.name(state.then)}"]
             case Arguments():
-                value = self._arguments(state.notation).name(state.value)
-                return [f"{value} {literal(state.end)} {self.name(state.then)}"]
+                value = self._arguments(state.notation).ended(state.value, state.end, state.padding)
+                return [f"{value} {self.name(state.then)}"]
             case BareValue():
-                values = self._arguments(state.notation).bare(state.value, state.end)
+                values = self._arguments(state.notation).bare(state.value, state.end, state.padding)
                 return [f"{value} {self.name(state.then)}" for value in values]
             case TaggedArguments():
                 return [self._tagged_arguments(state)]
@@ -206,13 +206,24 @@ class _ValueWriter:
             return self.name(value)
         return self._lark.rule(" | ".join(self._object(shape, as_keywords=True) for shape in value.objects))
 
-    def bare(self, value: Value, end: str) -> list[str]:
+    def ended(self, value: Value, end: str, padding: str) -> str:
+        ending = self._lark.terminal(f"{literal(padding)}? {literal(end)}") if padding else literal(end)
+        return f"{self.name(value)} {ending}"
+
+    def bare(self, value: Value, end: str, padding: str) -> list[str]:
         """Each way to write it and then `end`, with no quotes around a string."""
         if any(scalar.is_any_string for scalar in value.scalars):
             return [self._up_to("TEXT", end)]
-        strings = [self._up_to(self._lark.terminal(each.bare_before(end)), end) for each in value.strings().scalars]
+        strings = [self._up_to(self._padded(each.bare_before(end), padding), end) for each in value.strings().scalars]
         rest = value.without_strings()
-        return strings if rest.is_empty else [*strings, f"{self.name(rest)} {literal(end)}"]
+        return strings if rest.is_empty else [*strings, self.ended(rest, end, padding)]
+
+    def _padded(self, body: str, padding: str) -> str:
+        """A text that itself ends as the padding does must have the padding too, since the parser drops one."""
+        text = self._lark.terminal(body)
+        if not padding:
+            return text
+        return self._lark.terminal(f"({text} {literal(padding)}) | ({text} & ~(TEXT {literal(padding)}))")
 
     def _up_to(self, terminal: str, end: str) -> str:
         return self._lark.rule(f"{terminal} {literal(end)}", "[lazy]")

@@ -119,6 +119,7 @@ class _TagStates:
             between=between,
             closer=self._closer,
             value_end=tags.end,
+            padding=tags.padding,
             may_repeat=may_repeat,
             input=tool.input,
             input_start=self._input_start(),
@@ -145,12 +146,12 @@ class _TagStates:
         has_containers = rest.objects or rest.arrays or any(each.types & {"object", "array"} for each in rest.scalars)
         can_be_bare = strings and not has_containers and all(scalar.bare_before(tags.end) for scalar in strings)
         if not (is_any_text or can_be_bare):
-            return Arguments(value, after, tags.notation, tags.end)
+            return Arguments(value, after, tags.notation, tags.end, tags.padding)
         if rest.is_empty:
-            return BareValue(value, after, tags.notation, tags.end)
+            return BareValue(value, after, tags.notation, tags.end, tags.padding)
         self._budget.tick()
         others = self._compile(write_grammar(Arguments(rest, Markers(may_end=True), tags.notation, tags.end)))
-        return BareValue(value, after, tags.notation, tags.end, others)
+        return BareValue(value, after, tags.notation, tags.end, tags.padding, others)
 
 
 def _properties(shapes: list[Object]) -> dict[str, list[Value]]:

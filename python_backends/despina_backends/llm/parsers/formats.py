@@ -110,7 +110,7 @@ NATIVE_FORMATS = {
     "qwen-xml": ToolFormat(
         start="<tool_call>\n",
         head="<function=$name>\n",
-        arguments=Tags("<parameter=$key>", "\n</parameter>", "\n", notation=_PYTHON),
+        arguments=Tags("<parameter=$key>", "</parameter>", "\n", notation=_PYTHON, padding="\n"),
         end="\n</function>\n</tool_call>",
         separator="\n",
     ),

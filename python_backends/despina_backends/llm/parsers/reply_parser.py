@@ -17,7 +17,7 @@ class _BareReader:
 
     def __init__(self, state: BareValue) -> None:
         self._state = state
-        self._end = StopMatcher([state.end])
+        self._end = StopMatcher([state.padding + state.end, state.end])
         self._others = state.others and state.others.fork()
         self._held = ['"']
         self.rest: str | None = None

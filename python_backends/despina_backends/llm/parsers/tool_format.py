@@ -66,11 +66,12 @@ class Tags:
     string_start: str = ""
     """In its place for a string, where the tag tells the type."""
     notation: Notation = JSON
+    padding: str = ""
+    """Before `end`, and no part of the value. A model may leave it out."""
 
     def write(self, arguments: dict[str, Any]) -> str:
-        return "".join(
-            self.key.replace("$key", key) + self._value(value) + self.end for key, value in arguments.items()
-        )
+        end = self.padding + self.end
+        return "".join(self.key.replace("$key", key) + self._value(value) + end for key, value in arguments.items())
 
     def _value(self, value: Any) -> str:
         start = spellings(self.start)[0]

@@ -16,6 +16,7 @@ from despina_backends.llm.parsers.reply_format import ReplyFormat, Thinking, fir
 from despina_backends.llm.parsers.reply_parser import ReplyParser
 from despina_wire.events import Delta
 from despina_wire.requests import Tool
+from despina_wire.sampling import Constraint
 from support.grammars import SYNTAXES, babbles, call, says
 from templates import read_calls
 
@@ -251,3 +252,35 @@ def test_a_formats_own_reasoning_and_answer_markers_are_left_out(name, text):
     assert parse(first_state(ReplyFormat(**fields)), text, range(len(text))) == ("So.", "Yes.", [])
     reply = says(text, tools=TOOLS, **fields)
     assert (reply.reasoning, reply.text) == ("So.", "Yes.")
+
+
+def qwen_call(parameters):
+    body = "".join(f"<parameter={key}>\n{text}</parameter>\n" for key, text in parameters.items())
+    return f"<tool_call>\n<function=f>\n{body}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "texts", "wrong"),
+    [
+        (STRING, {"": "", "\n": "", "foo": "foo", "foo\n": "foo", "\nfoo\n\n": "\nfoo\n"}, []),
+        (STRING | {"minLength": 2, "maxLength": 2}, {"ab": "ab", "ab\n": "ab", "a\n\n": "a\n"}, ["a\n", "ab\n\n"]),
+        ({"enum": ["a", "b\n", 1]}, {"a": "a", "a\n": "a", "b\n\n": "b\n", "1": 1, "1\n": 1}, ["b\n", ""]),
+        ({"type": "array"}, {"[1]": [1], "[1]\n": [1]}, [""]),
+        ({}, {"5": 5, "5\n": 5, "": ""}, []),
+    ],
+)
+def test_qwens_value_ends_at_its_tag_with_or_without_a_newline(schema, texts, wrong):
+    tools = [Tool(name="f", parameters={"properties": {"a": schema, "b": schema}})]
+    reply_format = ReplyFormat(tool_parser="qwen-xml", tools=tools)
+    for text, value in texts.items():
+        reply, arguments = qwen_call({"a": text, "b": text}), {"a": value, "b": value}
+        assert read_calls(reply_format, reply) == [("f", arguments)]
+        assert parse(first_state(reply_format), reply)[2] == [("f", json.dumps(arguments))]
+    assert not any(read_calls(reply_format, qwen_call({"a": text})) for text in wrong)
+
+
+@pytest.mark.parametrize(("text", "value"), [("a", "a"), ("a\n", "a"), ("b\n\n", "b\n"), ("b\n", None), ("", None)])
+def test_qwens_newline_is_no_part_of_a_custom_tools_input(text, value):
+    tools = [Tool(name="f", input_constraint=Constraint(kind="regex", source=r"a|b\n", param="tools"))]
+    calls = read_calls(ReplyFormat(tool_parser="qwen-xml", tools=tools), qwen_call({"input": text}))
+    assert calls == (value and [("f", {"input": value})])
