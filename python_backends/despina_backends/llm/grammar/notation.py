@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, AnyStr
 
@@ -9,6 +10,8 @@ BARE_KEY = r"""[^\x00-\x20<"'(){}\[\],:=\\][^\x00-\x1f<"'(){}\[\],:=\\]*"""
 """Where keys have no quotes, any other key still has them."""
 
 _SIGNS = {",": ", ", ":": ": ", "=": ": ", "(": "{", ")": "}", "True": "true", "False": "false", "None": "null"}
+_LEXEME = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[\w.+-]+(?:\s+(?=[\w.+-]))?|\S""")
+"""A word keeps the space before another, so that `[1 2]` does not become `[12]`."""
 _PYTHON_ESCAPES = {"\\'": "'", "\\x": "\\u00"}
 _JSON_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in (*range(0x20), *b'"\\')}
 
@@ -46,6 +49,17 @@ class Notation:
         if self.has_single_quotes and (value is None or isinstance(value, bool)):
             return repr(value)
         return json.dumps(value, ensure_ascii=False)
+
+    def respell(self, text: str) -> str:
+        """With the spacing and the escapes that a grammar wants. What is no value stays none."""
+
+        def respelt(lexeme: str) -> str:
+            if lexeme.startswith('"'):
+                with suppress(ValueError):  # Encoding refuses half a surrogate pair.
+                    return json.dumps(json.loads(lexeme), ensure_ascii=False).encode().decode()
+            return {",": self.comma, ":": self.colon}.get(lexeme, lexeme)
+
+        return "".join(map(respelt, _LEXEME.findall(text)))
 
     def bare_key(self, key: str) -> str:
         return key if re.fullmatch(BARE_KEY, key) else self.spell(key)

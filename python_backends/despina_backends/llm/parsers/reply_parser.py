@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from despina_backends.llm.detokenizer import StopMatcher
 from despina_backends.llm.grammar.checks import AsJson, RepeatCheck
-from despina_backends.llm.grammar.lark import ByteMatcher
 from despina_backends.llm.grammar.notation import JsonReader, escaped
 from despina_backends.llm.grammar.states import Arguments, BareValue, Edge, Markers, State, Text
 from despina_wire.events import CallDelta, Delta
@@ -19,27 +18,38 @@ class _BareReader:
         self._state = state
         self._end = StopMatcher([state.padding + state.end, state.end])
         self._others = state.others and state.others.fork()
+        self._brackets = [each for each in "[{" if self._others and self._others.accepts(each.encode())]
+        self._first = ""
+        """Its first character that is no space."""
         self._held = ['"']
         self.rest: str | None = None
 
     def read(self, text: str) -> str:
         text = self._end.add(text)
         self._held.append(text)
+        self._first = self._first or text.lstrip()[:1]
         self.rest = self._end.rest if self._end.matched else None
         if self._others and self._others.accepts(text.encode()):
             self._others.advance(text.encode())
+        else:
+            self._others = None
+        # No grammar has spaced an array or an object here, so it cannot be judged before its end.
+        if self._others or any(bracket.startswith(self._first) for bracket in self._brackets):
             if self.rest is None:
                 return ""
-            if other := self._as_other(self._others):
+            if other := self._as_other("".join(self._held[1:])):
                 return other
-        (quote, *pieces), self._held, self._others = self._held, [""], None
+        (quote, *pieces), self._held = self._held, [""]
         return quote + escaped("".join(pieces)) + ("" if self.rest is None else '"')
 
-    def _as_other(self, others: ByteMatcher) -> str:
-        if not others.accepts(self._state.end.encode(), as_end=True):
+    def _as_other(self, text: str) -> str:
+        state = self._state
+        text = state.notation.respell(text) if self._first in self._brackets else text
+        others = state.others and state.others.fork()
+        if not (others and others.accepts((text + state.end).encode(), as_end=True)):
             return ""
-        value = JsonReader(self._state.notation, self._state.end).read("".join(self._held[1:]))
-        return value if RepeatCheck(self._state.value, others, AsJson()).allows(value.encode()) else ""
+        value = JsonReader(state.notation, state.end).read(text)
+        return value if RepeatCheck(state.value, others, AsJson()).allows(value.encode()) else ""
 
 
 class ReplyParser:

@@ -284,3 +284,24 @@ def test_qwens_newline_is_no_part_of_a_custom_tools_input(text, value):
     tools = [Tool(name="f", input_constraint=Constraint(kind="regex", source=r"a|b\n", param="tools"))]
     calls = read_calls(ReplyFormat(tool_parser="qwen-xml", tools=tools), qwen_call({"input": text}))
     assert calls == (value and [("f", {"input": value})])
+
+
+@pytest.mark.parametrize("tool_parser", ["qwen-xml", "glm"])
+def test_an_array_or_an_object_that_could_be_a_string_is_read_in_any_spacing(tool_parser):
+    shapes = [{"type": "array", "items": {"type": ["string", "integer"]}, "uniqueItems": True}, {"type": "object"}]
+    reply_format = ReplyFormat(tool_parser=tool_parser, tools=holding({"anyOf": [STRING, *shapes]}))
+    values = ['["x","y, z:"]', '[\n  "x" ,\n\t1\n]', '\n{"k":{"a" :[ ]}} ', r'["\u00e9\ud83e\udda9\/"]']
+    strings = ["[1 2]", "[1,1]", "[null]", "[1] or so", '["x",]', '{"k":1,"k":2}', '["x', "[" * 3000, " \n"]
+    expected = {text: json.loads(text) for text in values} | {text: text for text in strings}
+    expected["['x','y']"] = ["x", "y"] if tool_parser == "qwen-xml" else "['x','y']"
+    state = first_state(reply_format)
+    for text, value in expected.items():
+        reply = call(tool_parser, {"v": text})
+        for cuts in ((), range(len(reply))):
+            assert json.loads(parse(state, reply, cuts)[2][0][1]) == {"v": value}
+    assert read_calls(reply_format, call(tool_parser, {"v": values[0]})) == [("f", {"v": ["x", "y, z:"]})]
+
+
+def test_a_string_in_brackets_streams_where_it_can_be_no_array():
+    state = first_state(ReplyFormat(tool_parser="glm", tools=holding({"type": ["string", "null"]})))
+    assert parse(state, call("glm", {"v": "[1,2]"}).partition("]")[0])[2] == [("f", '{"v": "[1,2')]
