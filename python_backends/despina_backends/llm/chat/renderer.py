@@ -94,7 +94,10 @@ def _variables(request: ChatRequest, template: ChatTemplate) -> dict[str, Any]:
         raise RequestError(f"Give '{taken[0]}' as a field, not in 'chat_template_kwargs'.", "chat_template_kwargs")
     if (wants_thinking := _wants_thinking(request)) is not None:
         variables[template.thinking_switch or "enable_thinking"] = wants_thinking
-    if effort := request.reasoning_effort:
+    effort = request.reasoning_effort
+    if template.needs_effort and wants_thinking is not None:
+        effort = (effort or request.chat_template_kwargs.get("reasoning_effort", "high")) if wants_thinking else None
+    if isinstance(effort, str):
         variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(effort, effort)
     return request.chat_template_kwargs | variables
 
@@ -141,6 +144,9 @@ def _toggle_thinking(request: ChatRequest, template: ChatTemplate, thinking: Thi
     if request.enable_thinking and thinking.state == "unopened" and "enable_thinking" not in template.variables:
         thinking.state = "open"
         return thinking.start
+    if request.enable_thinking and thinking.state == "closed" and not template.thinking_switch:
+        message = "'enable_thinking' cannot be met, since the chat template closes the reasoning block; leave it out."
+        raise RequestError(message, "enable_thinking")
     return ""
 
 

@@ -87,6 +87,8 @@ class ChatTemplate:
         markers = next((pair for pair in THINKING_MARKERS if pair[0] in source or pair[1] in source), None)
         self.thinking_markers = self.tool_format.thinking_markers or markers
         self.thinking_switch = self._detect_thinking_switch()
+        self.needs_effort = not self.thinking_switch and self._detect_needs_effort()
+        """It closes the reasoning block unless it is given an effort."""
         self.capabilities = cache(partial(Capabilities, self, with_calls=self.tool_parser != EMULATED))
         """A function of whether the template gets tools."""
 
@@ -126,6 +128,13 @@ class ChatTemplate:
         # Granite's variable of this name does more: it has the answer put in tags.
         opened = [text.endswith(self.thinking_markers[0]) for text in prompts("thinking") if self.thinking_markers]
         return "thinking" if opened == [True, False] else None
+
+    def _detect_needs_effort(self) -> bool:
+        if self.thinking_markers is None:
+            return False
+        prompt = partial(self.probe, {"role": "user", "content": "Go"}, add_generation_prompt=True)
+        start, end = (marker.rstrip() for marker in self.thinking_markers)
+        return prompt().rstrip().endswith(end) and prompt(reasoning_effort="high").rstrip().endswith(start)
 
     def _detect_tool_parser(self, source: str) -> str:
         """Find its format, and set the adapters by which it gets earlier calls and the tools."""

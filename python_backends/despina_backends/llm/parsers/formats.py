@@ -90,12 +90,24 @@ NATIVE_FORMATS = {
     "granite3": replace(_OBJECT_LIST, opening=("<|tool_call|>", "<tool_call>"), sign="<|tool_call|> followed by"),
     "phi4-mini": replace(_OBJECT_LIST, opening="<|tool_call|>", closing="<|/tool_call|>", sign="<|/tool|>"),
     "nemotron": replace(_OBJECT_LIST, opening="<TOOLCALL>", closing="</TOOLCALL>"),
-    "apriel": replace(_OBJECTS_WITH_IDS, opening="<tool_calls>", closing="</tool_calls>"),
+    "apriel": replace(
+        _OBJECTS_WITH_IDS,
+        opening="<tool_calls>",
+        closing="</tool_calls>",
+        thinking_markers=("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+        answer_tags=("[END FINAL RESPONSE]",),
+    ),
     "minimax-m1": replace(_OBJECT, opening="<tool_calls>\n", separator="\n", closing="\n</tool_calls>"),
     "gigachat3.1": replace(_OBJECT, opening="<|function_call|>", separator=None),
     "functionary": ToolFormat(start="<function=", head="$name>", end="</function>"),
     "apertus": ToolFormat(
-        opening="<|tools_prefix|>", is_list=True, head='{"$name": ', end="}", closing="<|tools_suffix|>"
+        opening="<|tools_prefix|>",
+        is_list=True,
+        head='{"$name": ',
+        end="}",
+        closing="<|tools_suffix|>",
+        thinking_markers=("<|inner_prefix|>", "<|inner_suffix|>"),
+        calls_while_reasoning=True,
     ),
     "command": ToolFormat(
         opening="<|START_ACTION|>",

@@ -14,7 +14,7 @@ from despina_backends.llm.grammar.limits import GrammarError, blaming
 from despina_backends.llm.grammar.states import Edge, Function, Markers, State, Text
 from despina_backends.llm.parsers.calls import call_edges
 from despina_backends.llm.parsers.formats import EMULATED, TOOL_FORMATS
-from despina_backends.llm.parsers.tool_format import ToolFormat
+from despina_backends.llm.parsers.tool_format import ToolFormat, spellings
 from despina_wire.base import Record
 from despina_wire.requests import Tool
 from despina_wire.sampling import OWN_NAMES, Constraint, FieldNames
@@ -69,6 +69,9 @@ def first_state(reply_format: ReplyFormat) -> State:
     if thinking is None or thinking.state == "closed":
         return body
     reasoning = Text("reasoning", {thinking.end: Edge(body)}, may_end=not reply_format.needs_grammar)
+    if reply_format.tool_format.calls_while_reasoning:
+        openings = spellings(reply_format.tool_format.opening)
+        reasoning.edges |= {marker: edge for marker, edge in body.edges.items() if marker in openings}
     if thinking.state == "open":
         return reasoning
     opening = {thinking.start.lstrip(" ") or thinking.start: Edge(reasoning)}
@@ -77,7 +80,7 @@ def first_state(reply_format: ReplyFormat) -> State:
     return Markers(opening, body)
 
 
-def _body(reply_format: ReplyFormat) -> State:
+def _body(reply_format: ReplyFormat) -> Markers | Text:
     form, reader = reply_format.tool_format, SchemaReader()
     functions = [_function(tool, reader, reply_format.names.tools) for tool in reply_format.tools]
     with blaming(reply_format.names.tools):

@@ -100,6 +100,8 @@ class ToolFormat:
 
     thinking_markers: tuple[str, str] | None = None
     """For a format that has its own reasoning block."""
+    calls_while_reasoning: bool = False
+    """`opening` may come with the reasoning block still open, and ends it."""
     answer_marker: str = ""
     """What opens the answer. A format that has one is always held to its grammar."""
     preamble_marker: str = ""

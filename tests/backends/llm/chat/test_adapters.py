@@ -7,6 +7,7 @@ import pytest
 
 from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import PromptOptions
+from despina_wire.errors import RequestError
 from despina_wire.requests import ChatRequest, Message, Tool, ToolCall
 from support.templates import quirky, with_special_markers
 from templates import MODES, TRIPS, renderer_of, round_trips, written
@@ -96,3 +97,26 @@ def test_only_the_markers_of_a_written_call_are_special_and_not_those_in_its_arg
     token_ids = processor.task(request).prompts[0].token_ids
     assert processor.detokenize(token_ids).count(marker) == 5
     assert [processor.detokenize([each]) for each in token_ids].count(marker) == 1
+
+
+_BY_EFFORT = template(after="{{ reasoning_effort }}<think>{{ '</think>' if reasoning_effort not in ['low', 'high'] }}")
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({}, "<think></think>"),
+        ({"enable_thinking": True}, "high<think>"),
+        ({"enable_thinking": True, "reasoning_effort": "minimal"}, "low<think>"),
+        ({"enable_thinking": True, "chat_template_kwargs": {"reasoning_effort": "low"}}, "low<think>"),
+        ({"enable_thinking": False, "reasoning_effort": "high"}, "<think></think>"),
+        ({"reasoning_effort": "none"}, "<think></think>"),
+    ],
+)
+def test_a_template_that_knows_only_efforts_is_switched_by_one(fields, ending):
+    assert render(_BY_EFFORT, "user", **fields).text.partition("<assistant>")[2] == ending
+
+
+def test_reasoning_is_refused_where_the_template_always_closes_the_block():
+    with pytest.raises(RequestError, match="closes the reasoning block"):
+        render(template(after="<think></think>"), "user", enable_thinking=True)

@@ -243,6 +243,8 @@ def test_a_model_that_babbles_is_never_left_with_only_a_repeat(tool_parser):
     [
         ("gemma4", "<|channel>thought\nSo.\n<channel|>Yes."),
         ("command", "<|START_THINKING|>So.<|END_THINKING|><|START_RESPONSE|>Yes.<|END_RESPONSE|>"),
+        ("apertus", "<|inner_prefix|>So.<|inner_suffix|>Yes."),
+        ("apriel", "Here are my reasoning steps:\nSo.\n[BEGIN FINAL RESPONSE]\nYes.\n[END FINAL RESPONSE]"),
         ("muse", " to=self<|message|>So.<|eom|><|start|>assistant to=user<|message|>Yes."),
     ],
 )
@@ -305,3 +307,12 @@ def test_an_array_or_an_object_that_could_be_a_string_is_read_in_any_spacing(too
 def test_a_string_in_brackets_streams_where_it_can_be_no_array():
     state = first_state(ReplyFormat(tool_parser="glm", tools=holding({"type": ["string", "null"]})))
     assert parse(state, call("glm", {"v": "[1,2]"}).partition("]")[0])[2] == [("f", '{"v": "[1,2')]
+
+
+@pytest.mark.parametrize("must_call", [False, True])
+@pytest.mark.parametrize("ending", ["", "<|inner_suffix|>"])
+def test_apertus_may_call_with_its_reasoning_still_open(ending, must_call):
+    thinking = Thinking(start="<|inner_prefix|>", end="<|inner_suffix|>")
+    text = f"<|inner_prefix|>So.{ending}{REPLIES['apertus']}"
+    reply = says(text, tool_parser="apertus", thinking=thinking, tools=TOOLS, must_call=must_call)
+    assert (reply.reasoning, reply.arguments, reply.finish_reason) == ("So.", [_A, _S], "tool_calls")
