@@ -64,7 +64,9 @@ def template_inputs(request: ChatRequest, template: ChatTemplate) -> tuple[list[
         raise RequestError(f"'{param}' must hold at most {MAX_MESSAGES} tool calls.", param)
     tools = [_described(tool) for tool in callable_tools(request)]
     emulates_tools = bool(tools) and template.tool_parser == EMULATED
-    wrapped = [] if emulates_tools else [{"type": "function", "function": tool} for tool in tools]
+    wrapped = (
+        [] if emulates_tools else [{"type": "function", "function": _shown_whole(tool, template)} for tool in tools]
+    )
     can = template.capabilities(bool(wrapped))
 
     system = list(takewhile(lambda message: message.role in _SYSTEM_ROLES, request.messages))
@@ -91,12 +93,20 @@ def renderable_tools(tools: list[Turn], template: ChatTemplate) -> list[Turn]:
     def renderable(tool: Turn) -> Turn:
         if template.probe({"role": "user", "content": "Go"}, tools=[tool]):
             return tool
-        function = tool["function"]
-        description = f"{function['description']} Its arguments fit this JSON schema: {_dumps(function['parameters'])}"
         parameters = {"type": "object", "properties": {}, "required": []}
-        return tool | {"function": function | {"description": description.lstrip(), "parameters": parameters}}
+        return tool | {"function": _with_schema_note(tool["function"]) | {"parameters": parameters}}
 
     return [renderable(tool) for tool in tools]
+
+
+def _shown_whole(function: Turn, template: ChatTemplate) -> Turn:
+    """The grammar holds a call to the whole schema, so the model must see the parts that its template leaves out."""
+    return function if template.schemas.shows_whole(function["parameters"]) else _with_schema_note(function)
+
+
+def _with_schema_note(function: Turn) -> Turn:
+    note = f"Its arguments fit this JSON schema: {_dumps(function['parameters'])}"
+    return function | {"description": f"{function['description'].removesuffix(note).rstrip()} {note}".lstrip()}
 
 
 def _described(tool: Tool) -> Turn:

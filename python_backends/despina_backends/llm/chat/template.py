@@ -18,6 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.chat.adapters import CALL_ADAPTERS, TOOL_ADAPTERS, Adapter, with_calls_in_content
 from despina_backends.llm.chat.adapters import Turn as Turn
+from despina_backends.llm.chat.schemas import SchemaProbe
 from despina_backends.llm.parsers.formats import EMULATED, NATIVE_FORMATS, THINKING_MARKERS, TOOL_FORMATS
 from despina_wire.errors import RequestError, SetupError
 
@@ -89,6 +90,7 @@ class ChatTemplate:
         self.thinking_switch = self._detect_thinking_switch()
         self.needs_effort = not self.thinking_switch and self._detect_needs_effort()
         """It closes the reasoning block unless it is given an effort."""
+        self.schemas = SchemaProbe(self._probe_parameters)
         self.capabilities = cache(partial(Capabilities, self, with_calls=self.tool_parser != EMULATED))
         """A function of whether the template gets tools."""
 
@@ -115,6 +117,10 @@ class ChatTemplate:
             return "".join(_with_deadline(self._template.generate(variables)))
         except Exception as error:  # A template fails in any way that Python can.
             raise RequestError(f"The chat template refused this conversation: {str(error)[:300]}", param) from None
+
+    def _probe_parameters(self, parameters: dict[str, Any]) -> str:
+        function = {"name": "probe", "description": _PROBE_PURPOSE, "parameters": parameters}
+        return self.probe({"role": "user", "content": "Go"}, tools=[{"type": "function", "function": function}])
 
     def _detect_thinking_switch(self) -> str | None:
         """The variable that turns reasoning on and off, if there is one."""

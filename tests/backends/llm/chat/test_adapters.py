@@ -120,3 +120,32 @@ def test_a_template_that_knows_only_efforts_is_switched_by_one(fields, ending):
 def test_reasoning_is_refused_where_the_template_always_closes_the_block():
     with pytest.raises(RequestError, match="closes the reasoning block"):
         render(template(after="<think></think>"), "user", enable_thinking=True)
+
+
+_STRING = {"type": "string"}
+_WALKER = template(
+    "{% for t in tools or [] %}{{ t.function.description }}("
+    "{% for name, p in t.function.parameters.properties.items() if name not in ['description', 'type'] %}"
+    "{{ raise_exception('No') if name == 'odd' }}{{ name }}:{{ p.type }}{{ p.enum }}{% endfor %}){% endfor %}",
+    "<function={{ f.name }}>{{ f.arguments | tojson }}</function>",
+)
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"description": _STRING}},
+        {"properties": {"type": {}}},
+        {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": _STRING}},
+        {"properties": {"a": {"anyOf": [{"enum": ["x"]}, {"type": "null"}]}}},
+        {"properties": {"a": {"type": "array", "items": {"properties": {"b": _STRING}}}}},
+        {"properties": {"a": {"const": "x"}, "odd": _STRING}},
+        {"properties": {}, "allOf": [{"properties": {"a": _STRING}}]},
+    ],
+)
+def test_only_a_tool_whose_schema_the_template_would_cut_has_it_in_its_description(parameters):
+    whole = Tool(name="g", description="Whole.", parameters={"properties": {"title": _STRING | {"enum": ["x"]}}})
+    tools = [whole, Tool(name="f", description="Cut.", parameters=parameters)]
+    start = f"Whole.(title:string['x'])Cut. Its arguments fit this JSON schema: {json.dumps(parameters)}("
+    assert render(_WALKER, "user", tools=tools).text.startswith(start)
+    assert "JSON schema" not in render(WITHOUT_CALLS["lfm2"], "user", tools=tools).text
