@@ -54,7 +54,6 @@ _GRANITE_4 = {
     "shared_intermediate_size": 48,
     "position_embedding_type": "rope",
 }
-_ALL_SLIDING = {"use_sliding_window": True, "sliding_window": 12}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
 _SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 80}
@@ -106,7 +105,8 @@ ON_GRAPH = {
     "olmoe": _LLAMA | _EXPERTS | {"head_dim": 16},
     "mixtral": _LLAMA | _LOCAL_EXPERTS,
     "qwen2_moe": _LLAMA | _SHARED_EXPERT,
-    "qwen3_moe": _LLAMA | _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]} | _ALL_SLIDING,
+    "qwen3_moe": _LLAMA | _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "qwen3_moe/sliding": _LLAMA | _EXPERTS | {"use_sliding_window": True, "sliding_window": 12},
     "gpt_oss": _LLAMA | _BOTH_KINDS | _LOCAL_EXPERTS | {"rope_parameters": _YARN, "swiglu_limit": 2.0},
 }
 ON_KERNELS = {

@@ -11,7 +11,7 @@ from PIL import Image
 from despina_backends.vision.kind import VISION
 from support.media import data_uri, file_server, quarters, saved
 from support.servers import serving, user
-from support.vision import write_tiny_vlm
+from support.vision_checkpoints import write_tiny_vlm
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,8 @@ from support.embedders import MINILM
 from support.media import data_uri, saved
 from support.servers import ROOT, serving, user, wait_until
 from support.tts import write_noiseless_voice
-from support.vision import SMOLVLM, disc, write_tiny_vlm
+from support.vision import SMOLVLM, disc
+from support.vision_checkpoints import write_tiny_vlm
 
 pytestmark = pytest.mark.slow
 
