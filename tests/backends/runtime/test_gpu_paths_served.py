@@ -55,7 +55,7 @@ def test_every_job_runs_on_what_was_built_and_the_server_says_on_what(tiny_vlm, 
 def test_a_model_with_no_graph_runs_in_torch_and_says_why(tiny):
     with serving(tiny("gpt_neox"), "--precision", "bf16", "--device", "cpu") as server:
         assert server.complete().json()["usage"]["completion_tokens"] == 8
-        note = "a 'gpt_neox' model has no graph"
+        note = "a 'gpt_neox' model has no graph; bf16, since --precision says so"
         part = {"name": "generate", "runner": "torch", "device": "cpu", "precision": "bf16", "note": note}
         assert server.http.get("/v1/models/gpt_neox").json()["runs_on"] == [part]
         assert f"generate runs on torch (cpu, bf16): {note}." in server.log

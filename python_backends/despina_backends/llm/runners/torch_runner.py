@@ -67,7 +67,7 @@ def load_torch_runner(
     module = load_decoder(checkpoint, PRECISIONS[precision], "cpu", keeps_codes=options.precision != "fp32")
     lora_hooks = LoraHooks(module, read_adapters(options.lora))
     runner, shortfall = choose_runner(module, lora_hooks, checkpoint.dynamic_rope(), context_length, slots_for)
-    notes = [f"this '{module.config.model_type}' model has no graph", f"{precision}, since {why}"]
+    notes = [f"a '{module.config.model_type}' model has no graph", f"{precision}, since {why}"]
     return runner, [*notes, *filter(None, [shortfall, packing_note(module)])]
 
 

@@ -128,7 +128,7 @@ def test_the_precision_and_its_reason_are_reported(tmp_path, monkeypatch, has_in
     with running_engine(folder, precision=asked, step_tokens=20) as engine:
         (report,) = engine.describe().runs_on
         assert report.precision == expected[:4]
-        assert report.note.startswith(f"this 'bamba' model has no graph; {expected}")
+        assert report.note.startswith(f"a 'bamba' model has no graph; {expected}")
         assert_as_one_pass(load_reference(folder), words(0, 30), Run(engine, words(0, 30), **SCORED), tolerance=0.1)
 
 
@@ -177,7 +177,7 @@ def test_images_reach_the_decoder(tiny_vlm, monkeypatch, kind):
 @pytest.mark.slow
 def test_a_served_hybrid_says_how_it_runs_and_continues_from_its_state(model_of):
     with serving(model_of("bamba"), "--precision", "bf16", "--threads", 1) as server:
-        assert "runs on torch (cpu, bf16): this 'bamba' model has no graph; bf16, since" in server.log
+        assert "runs on torch (cpu, bf16): a 'bamba' model has no graph; bf16, since" in server.log
         (choice,) = server.complete(words(0, 40), ignore_eos=True, return_token_ids=True).json()["choices"]
         usage = server.complete(words(0, 40) + choice["token_ids"] + words(1, 5)).json()["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == 47

@@ -89,9 +89,12 @@ def test_deltas_join_to_the_transcript(transcribe, verbose):
 
 def test_a_prompt_or_keywords_set_a_spelling(transcribe):
     file = recorded(spoken("My sister Sarah is very nice."))
-    assert "Sarah " in transcribe(file, prompt="This is a story about Sarah.").text
-    assert "Sara " in transcribe(file, prompt="This is a story about Sara.").text
-    assert "Sara " in transcribe(file, extra_body={"keywords": ["Sara"]}).text
+    for spelling, fields in [
+        ("Sarah", {"prompt": "This is a story about Sarah."}),
+        ("Sara", {"prompt": "This is a story about Sara."}),
+        ("Sara", {"extra_body": {"keywords": ["Sara"]}}),
+    ]:
+        assert spelling in transcribe(file, **fields).text.replace(",", "").split()
 
 
 def test_detection_chooses_among_the_given_languages(transcribe):
