@@ -61,10 +61,10 @@ class DraftModel:
         ]
         own = {each.sequence: each.chunk for each in self._drafted}
         rows = sum(len(own.get(sequence, chunk).token_ids) for sequence, chunk in batch)
-        if self._is_head and not self._would_pay(self._drafted, len(batch), rows, 0):
-            self._drafted = []
-            return batch
         if self._is_head:
+            if not self._would_pay(self._drafted, len(batch), rows, 0):
+                self._drafted = []
+                return batch
             first = [self._own(chunk, [], True) for chunk in own.values()]
         else:  # The last token of an accepted draft has not been read, so each chunk starts one token early.
             first = [

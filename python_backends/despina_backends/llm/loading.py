@@ -88,12 +88,12 @@ def load_engine(options: EngineOptions) -> LLMEngine:
         setup = EngineSetup(_DEVICE_COST, lambda *_: budget, runner.context_length)
     else:
         runner = load_runner(checkpoint, options, placement)
-        options = replace(options, step_tokens=options.step_tokens or host_step_tokens(checkpoint))
+        options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
         setup = _host_setup(runner, draft, options)
     return LLMEngine(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
 
 
-def host_step_tokens(checkpoint: Checkpoint) -> int:
+def _host_step_tokens(checkpoint: Checkpoint) -> int:
     """A prefill's step reads every expert, so it needs more tokens to give each enough rows."""
     return STEP_TOKENS * min(4, max(1, int(0.25 / expert_share(checkpoint.read("config.json")))))
 

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from despina_backends.runtime.emit.matmul import MatMul, kernel_inputs, matmul_for
 from despina_backends.runtime.emit.matrix import Matrix, dequantized
-from despina_backends.runtime.emit.standard import StandardWriter
+from despina_backends.runtime.emit.standard import StandardWriter, narrowed
 from despina_backends.runtime.emit.writer import Floats, GraphWriter
 from despina_backends.runtime.kernels import DOMAIN
 
@@ -84,10 +84,7 @@ def _batched(graph: StandardWriter, x: str, chosen: str, weights: Sequence[Matri
     num_experts, (outputs, inputs) = len(weights), weights[0].shape
     stack = np.empty((num_experts, inputs, outputs), graph.narrow)
     for expert in range(num_experts):
-        with np.errstate(over="ignore"):
-            stack[expert] = dequantized(weights[expert]).T
-        if not np.isfinite(stack[expert]).all():
-            raise ValueError("a weight is too large for half precision")
+        stack[expert] = narrowed(dequantized(weights[expert]).T, graph.narrow)
     pairs = graph.op("Unsqueeze", chosen, graph.ints(2))
     hits = _matches(graph, pairs, graph.constant(np.arange(num_experts)), TensorProto.FLOAT)
     is_used = graph.op("ReduceMax", hits, graph.ints(0, 1), keepdims=0)

@@ -80,7 +80,7 @@ class HalfWriter(GraphWriter):
 
     def _as(self, value: str, dtype: np.dtype[Any]) -> str:
         if value in self._unwritten:
-            self._written[value] = super().constant(_narrowed(self._unwritten.pop(value), dtype))
+            self._written[value] = super().constant(narrowed(self._unwritten.pop(value), dtype))
             self._types[self._written[value]] = dtype
         value = self._written.get(value, value)
         if self._types.get(value, dtype) == dtype:
@@ -159,7 +159,7 @@ def finish_export(folder: Path, cases: list[tuple[Profile, Sample]], in_place: d
     (folder / MANIFEST_FILE).write_bytes(msgspec.json.encode(manifest))
 
 
-def _narrowed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+def narrowed(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     with np.errstate(over="raise"):
         try:
             return array.astype(dtype, copy=False)
