@@ -34,6 +34,16 @@ class SpokenReply(BaseEvent, tag="aloud"):
     owner: str = ""
 
 
+class Codes(BaseEvent, tag="codes"):
+    """More of one choice's speech, from an omni model's talker to its vocoder. It goes no further."""
+
+    choice: int
+    frames: list[list[int]]
+    """For each of the talker's steps, a code from each codebook."""
+    seed: int = 0
+    """For the noise that a vocoder starts from. It is the same in all of a choice's events."""
+
+
 class AudioChunk(BaseEvent, tag="sound"):
     """More of one choice's audio file. The last comes before the delta that finishes the choice."""
 
