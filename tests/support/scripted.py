@@ -4,8 +4,9 @@ import threading
 
 import numpy as np
 
+from despina_backends.llm.batching import EngineSetup
 from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
-from despina_backends.llm.engine import EngineSetup, LLMEngine
+from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
 from despina_backends.llm.speculative import PassCost
@@ -48,7 +49,7 @@ class ScriptedRunner:
     name = "scripted"
     precision = "fp32"
     vocab_size = 49152
-    embedding_width = 0
+    embedding_width = hidden_width = 0
     samples_on_device = False
 
     def __init__(self, next_token, num_slots=4, context_length=512):

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.core.machine import usable_cores
 from despina_backends.core.sharing import most_memory, spare_memory, want_memory
+from despina_backends.llm.batching import EngineSetup
 from despina_backends.llm.draft_model import DraftModel
-from despina_backends.llm.engine import EngineSetup, LLMEngine
+from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.lora import read_adapters
@@ -74,7 +75,7 @@ def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Place
     return runner
 
 
-def load_engine(options: EngineOptions) -> LLMEngine:
+def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine) -> LLMEngine:
     checkpoint, placement = find_checkpoint(options.checkpoint), place(options)
     model, draft = TextModel.read(checkpoint), find_draft(checkpoint, options.draft_model, placement)
     # bf16 on a CPU checks the GPU's path, unless the model runs in torch anyway.
@@ -90,7 +91,7 @@ def load_engine(options: EngineOptions) -> LLMEngine:
         runner = load_runner(checkpoint, options, placement)
         options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
         setup = _host_setup(runner, draft, options)
-    return LLMEngine(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
+    return engine_type(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
 
 
 def _host_step_tokens(checkpoint: Checkpoint) -> int:

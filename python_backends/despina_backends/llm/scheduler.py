@@ -102,7 +102,8 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._queues or self.running or self._finished)
+        """A running sequence may have nothing to compute, as a talker's has while it waits for text."""
+        return not (self._queues or self._finished or any(each.num_pending_tokens for each in self.running))
 
     @property
     def num_queued(self) -> int:
@@ -298,7 +299,7 @@ class Scheduler:
         """Each sequence's tokens: one for a decode, and an equal part of the rest for each owner's prefills."""
         lengths = {sequence: int(sequence.num_pending_tokens == 1) for sequence in self.running}
         prefills: dict[Flow, list[Sequence]] = {}
-        for sequence in (sequence for sequence, length in lengths.items() if not length):
+        for sequence in (sequence for sequence in lengths if sequence.num_pending_tokens > 1):
             prefills.setdefault(self._flow(sequence), []).append(sequence)
         self._add_draft_tokens(lengths, is_beside_prefill=bool(prefills))
         budget = float(self._step_tokens - sum(lengths.values()))

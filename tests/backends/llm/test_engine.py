@@ -2,7 +2,7 @@
 
 import pytest
 
-from despina_backends.llm import engine as engine_module
+from despina_backends.llm import batching
 from despina_backends.llm.kv_cache import KVBudget
 from despina_wire.errors import RequestError
 from despina_wire.events import Accepted, Delta, Done, Scored
@@ -128,7 +128,7 @@ def test_a_prompt_waits_for_memory_and_is_refused_with_the_sizes_if_none_comes(s
     assert Run(engine, PROMPT).token_ids() == [EOS]
     runner.budget = KVBudget(3 << 20)
     assert waiting.token_ids() == [EOS]
-    monkeypatch.setattr(engine_module, "_STARVED_SECONDS", 0.1)
+    monkeypatch.setattr(batching, "_STARVED_SECONDS", 0.1)
     failed = Run(engine, [8] * 70).events[-1]
     assert failed.status == 503 and "70 tokens need 5 MiB of KV cache, and the machine has 3 MiB" in failed.message
 

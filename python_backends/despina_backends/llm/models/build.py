@@ -93,7 +93,8 @@ class DecoderBuilder:
             state_bytes=mixers.states.page_bytes,
             has_mrope=source.family.has_mrope,
             short_length=rope.original_length if (rope := source.checkpoint.dynamic_rope()) else 0,
-            num_deepstack_layers=source.num_deepstack_layers,
+            extra_width=emitter.extra_width,
+            hidden_width=0 if source.hidden_layer is None else source.config.hidden_size,
             image_token_id=source.setting("pad_token_id", 0),
         )
         write_shape(folder, shape)

@@ -7,6 +7,8 @@ Tokens are packed. Beside the inputs of its mixers, the graph takes:
     positions         [tokens, 3]       only in a family with M-RoPE
     layer_embeddings  [tokens, layers * width]  only in one with per-layer embeddings
 
+It gives `logits`, and in an omni model also `hidden` [tokens, hidden], the states that a talker reads.
+
 `Parts.add_adapter_inputs` makes a second graph of it, over the same weights, where matmul N gains a low-rank term:
 
     down.N [inputs, rank]    up.N [rank, outputs]    adapter_scale []
@@ -34,20 +36,24 @@ class DecoderEmitter:
         self._hidden_size: int = parts.source.config.hidden_size
         self._hidden, self._head_offset = "", 0
         """The output layer's input, and where the head's own is in a page of states."""
+        self.extra_width = parts.source.num_deepstack_layers * self._hidden_size
 
     def emit(self, progress: Progress) -> None:
         graph, source, attention = self._graph, self._source, self.mixers.attention
-        num_layers, count = source.config.num_hidden_layers, 1 + source.num_deepstack_layers
+        num_layers = source.config.num_hidden_layers
+        shown = None if source.hidden_layer is None else source.hidden_layer % (num_layers + 1)
+        keeps_rows = source.has_draft_head or shown == num_layers
         wanted = graph.input("wanted", np.int64, ["logit_rows"])
-        given = graph.input("embeddings", np.float32, ["tokens", count * self._hidden_size])
-        embeddings, *deepstack = graph.split(given, *[self._hidden_size] * count)
+        embeddings, *deepstack = self._embeddings()
         residual, layer_inputs = Residual(self._parts, embeddings), self._layer_inputs(embeddings)
+        if shown == 0:
+            self._show(embeddings)
         for layer in progress(range(num_layers)):
             prefix = f"model.layers.{layer}"
             x, projection = self.mixers.emit(
                 self._read(residual, prefix, source.family.norms.before_mixer), prefix, layer
             )
-            if layer == source.last_writer and not source.has_draft_head:  # Nothing later reads the other tokens.
+            if layer == source.last_writer and not keeps_rows:  # Nothing later reads the other tokens.
                 x = graph.op("Gather", x, wanted)
                 residual.narrow(wanted)
                 for later in (deepstack, layer_inputs):
@@ -55,6 +61,8 @@ class DecoderEmitter:
                 if layer < num_layers - 1 and isinstance(attention, PagedAttention):
                     attention.narrow(wanted)
             self._finish_layer(self._parts.linear(x, projection), residual, prefix)
+            if layer + 1 == shown < num_layers:
+                self._show(residual.total())
             if layer < len(deepstack):
                 residual.add(deepstack[layer])
             if layer_inputs:
@@ -62,9 +70,12 @@ class DecoderEmitter:
             if source.has(f"{prefix}.layer_scalar"):
                 residual.scale(source.weight(f"{prefix}.layer_scalar").item())
         self._hidden = residual.normed(f"model.{source.family.final_norm}")
+        if shown == num_layers:
+            self._show(self._hidden)
         if source.has_draft_head:
             self._head_offset = self.mixers.states.page_bytes
             self._start_head(embeddings, self._hidden, replace(self._head_attention(), num_heads=0))
+        if keeps_rows:
             self._hidden = graph.op("Gather", self._hidden, wanted)
         graph.output(self._logits(self._hidden), "logits", ["logit_rows", source.config.vocab_size])
 
@@ -81,6 +92,14 @@ class DecoderEmitter:
         states.previous(hidden, self._hidden_size)
         logits = graph.borrow(decoder._graph, "logits", {decoder._hidden: hidden})
         graph.output(logits, "logits", ["logit_rows", self._source.config.vocab_size])
+
+    def _embeddings(self) -> list[str]:
+        """The first layer's input, and what joins the residual after each of the first layers."""
+        given = self._graph.input("embeddings", np.float32, ["tokens", self._hidden_size + self.extra_width])
+        return self._graph.split(given, *[self._hidden_size] * (1 + self._source.num_deepstack_layers))
+
+    def _show(self, hidden: str) -> None:
+        self._graph.output(self._graph.op("Identity", hidden), "hidden", ["tokens", self._hidden_size])
 
     def _head_attention(self) -> AttentionLayer:
         """No hidden state comes before the first token. Positions are those of text, which a draft can know."""

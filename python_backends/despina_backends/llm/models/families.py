@@ -189,6 +189,13 @@ def image_layer_types(config: dict[str, Any]) -> tuple[str, ...]:
     return ("sliding_attention",) if _decoder_config(config).get("use_bidirectional_attention") == "vision" else ()
 
 
+def hidden_layer(config: dict[str, Any]) -> int | None:
+    """Which of a thinker's `hidden_states` in transformers its talker reads, if it has one."""
+    if not (config.get("talker_config") and config.get("enable_audio_output", True)):
+        return None
+    return int(config["talker_config"].get("accept_hidden_layer", -1))
+
+
 def expert_share(config: dict[str, Any]) -> float:
     """How many of a layer's experts one token uses, as a fraction. With none, it is 1."""
     config = _decoder_config(config)

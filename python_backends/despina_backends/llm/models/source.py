@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from despina_backends.core.checkpoint import Checkpoint, plain_name, scaled_length
-from despina_backends.llm.models.families import FAMILIES, Family, image_layer_types
+from despina_backends.llm.models.families import FAMILIES, Family, hidden_layer, image_layer_types
 from despina_backends.runtime.emit.attention import Rope
 from despina_backends.runtime.emit.matrix import Matrix, dequantized, joined
 from despina_backends.runtime.emit.torch_io import Weights
@@ -33,6 +33,7 @@ class DecoderSource(Weights):
         self.context_length = scaled_length(self.config.to_dict())
         self._is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (whole, self.config))
         self.image_layer_types = image_layer_types(checkpoint.read("config.json"))
+        self.hidden_layer = hidden_layer(checkpoint.read("config.json"))
         deepstack = getattr(getattr(whole, "vision_config", None), "deepstack_visual_indexes", ())
         self.num_deepstack_layers = 0 if self.family.recurrent_type else len(deepstack)
         self.activation: str = self.setting("hidden_activation") or self.setting("hidden_act", "silu")

@@ -43,8 +43,10 @@ class DecoderShape(msgspec.Struct, frozen=True, omit_defaults=True):
     """With LongRoPE, the longest sequence that takes the short frequencies."""
     image_token_id: int = 0
     """The token whose per-layer embeddings an image's tokens take."""
-    num_deepstack_layers: int = 0
-    """How many of the first layers are each followed by one more embedding of an image's tokens."""
+    extra_width: int = 0
+    """Of what the graph takes beside a token's embedding, such as an image's DeepStack features."""
+    hidden_width: int = 0
+    """Of the graph's output `hidden`, if it has one."""
 
     @property
     def kv_shapes(self) -> KVShapes:
@@ -58,7 +60,7 @@ class DecoderTables:
         self.shape = read_shape(folder, DecoderShape)
         # In the checkpoint's own type. Only rows that are used become resident.
         self._table = np.asarray(np.load(folder / EMBEDDINGS_FILE, mmap_mode="r"))
-        self.embedding_width: int = self._table.shape[1] * (1 + self.shape.num_deepstack_layers)
+        self.embedding_width: int = self._table.shape[1] + self.shape.extra_width
         path = folder / LAYER_EMBEDDINGS_FILE
         self.layer_table = np.asarray(np.load(path, mmap_mode="r")) if path.exists() else None
 

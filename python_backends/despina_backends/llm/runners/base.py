@@ -44,6 +44,8 @@ class Runner(Protocol):
     vocab_size: int
     embedding_width: int
     """Of the embeddings that a chunk may bring in place of tokens. 0 if it takes none."""
+    hidden_width: int
+    """Of the hidden states that a chunk may ask for. 0 if it gives none."""
     samples_on_device: bool
     """Whether it uses a chunk's `sampling`."""
     num_slots: int

@@ -57,6 +57,7 @@ class GraphRunner:
     ) -> None:
         self.name, self.precision = graph.runner, graph.precision
         self.vocab_size, self.embedding_width = tables.shape.vocab_size, tables.embedding_width
+        self.hidden_width = tables.shape.hidden_width
         self.stores, self.num_slots, self.context_length = layout.stores, layout.num_slots, layout.context_length
         self._tables, self._layout = tables, layout
         # ONNX Runtime's own matmuls keep a rearranged copy of their weights, so they would hold these twice.
@@ -105,7 +106,14 @@ class GraphRunner:
         for name, array in inputs.items():
             binding.bind_input(name, *_address(array))
         binding.bind_output("logits", *_address(logits))
+        if self.hidden_width:
+            hidden = np.empty((len(inputs["embeddings"]), self.hidden_width), np.float32)
+            binding.bind_output("hidden", *_address(hidden))
         self._sessions[adapter].run_with_iobinding(binding)
+        if self.hidden_width:
+            for chunk, stop in zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True):
+                if chunk.hidden_states is not None:
+                    chunk.hidden_states[:] = hidden[stop - len(chunk.token_ids) : stop]
         return logits
 
     def _embeddings(self, chunks: list[Chunk]) -> NDArray[np.float32]:

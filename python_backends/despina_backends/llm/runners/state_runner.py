@@ -153,7 +153,7 @@ class UncachedRunner(TorchRunner):
         self._states = StateStore(_TOKEN_ID_BYTES * context_length)
         super().__init__(model, slots_for([], _PAGES_PER_SEQUENCE * self._states.page_bytes))
         self.stores.append(self._states)
-        self.embedding_width = 0
+        self.embedding_width = self.hidden_width = 0
 
     def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
         return list(map(self._run_alone, chunks))

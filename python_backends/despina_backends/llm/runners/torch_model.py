@@ -85,6 +85,7 @@ class TorchRunner:
 
     def __init__(self, model: TorchModel, slots: SlotStore) -> None:
         self._model = model
+        self.hidden_width = 0
         self.precision, self.vocab_size, self.embedding_width = model.precision, model.vocab_size, model.images.width
         self.num_slots, self.context_length = slots.num_slots, slots.context_length
         self.stores: list[PageStore] = [slots] if slots.tensors else []

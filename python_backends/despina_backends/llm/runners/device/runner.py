@@ -152,6 +152,7 @@ class DeviceRunner:
 
     def __init__(self, network: Network, kv_cache: DeviceSlotStore) -> None:
         self.precision = network.precision
+        self.hidden_width = 0
         self.vocab_size, self.embedding_width = network.vocab_size, network.embedding_width
         self.stores: list[PageStore] = [kv_cache]
         self.num_slots, self.context_length = kv_cache.num_slots, kv_cache.context_length
