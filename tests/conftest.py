@@ -75,6 +75,14 @@ def tiny_vlm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_omni(tmp_path_factory):
+    """And for an omni model, with or without its talker."""
+    from support.omni_checkpoints import write_tiny_omni
+
+    return cache(lambda kind, talker=True: write_tiny_omni(kind, tmp_path_factory.mktemp("tiny") / kind, talker))
+
+
+@pytest.fixture(scope="session")
 def tiny_pipeline(tmp_path_factory):
     """And for a diffusers pipeline."""
     from support.diffusion_checkpoints import write_tiny_pipeline
