@@ -27,6 +27,7 @@ _FILES = [
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _SENTENCEPIECE = ["sentencepiece.bpe.model", "vocab.json"]
+_BYTE_PAIRS = ["vocab.json", "merges.txt"]
 _ENCODER_DECODERS = ("T5ForConditionalGeneration", "M2M100ForConditionalGeneration")
 """NLLB has the second architecture. Their publishers' files may be pickled weights and a bare SentencePiece model."""
 
@@ -73,9 +74,13 @@ class Checkpoint:
             raise SetupError(f"Cannot read {path}: it does not hold a JSON object.")
         return content
 
+    def config(self) -> dict[str, Any]:
+        """config.json, in which an omni model reads as its thinker."""
+        return thinker_config(self.read("config.json"))
+
     def text_config(self) -> dict[str, Any]:
-        """config.json, where a vision model keeps its decoder's settings one level down."""
-        config = self.read("config.json")
+        """The same, where a vision model keeps its decoder's settings one level down."""
+        config = self.config()
         return config | {key: value for key, value in (config.get("text_config") or {}).items() if value is not None}
 
     def context_length(self) -> int:
@@ -89,7 +94,7 @@ class Checkpoint:
 
     def has_vision_encoder(self) -> bool:
         """One that transformers loads as a causal model is served for its text alone, whatever else it holds."""
-        config = self.read("config.json")
+        config = self.config()
         is_causal = any(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
         return "vision_config" in config and not is_causal
 
@@ -106,7 +111,7 @@ class Checkpoint:
         return self._first_complete([self.shards(form) for form in self.weight_forms()])
 
     def missing_files(self) -> list[str]:
-        tokenizers = [["tokenizer.json"], _SENTENCEPIECE] if self.is_encoder_decoder() else [["tokenizer.json"]]
+        tokenizers = [["tokenizer.json"], _SENTENCEPIECE if self.is_encoder_decoder() else _BYTE_PAIRS]
         needed = [self.folder / "config.json", *self._first_complete(tokenizers), *self.weight_files()]
         return [path.name for path in needed if not path.is_file()]
 
@@ -146,6 +151,8 @@ def _download(model_id: str) -> Checkpoint:
         checkpoint = fetch(_PROCESSOR_FILES)
     if checkpoint.is_encoder_decoder():
         checkpoint = fetch(_SENTENCEPIECE)
+    elif not (checkpoint.folder / "tokenizer.json").is_file():
+        checkpoint = fetch(_BYTE_PAIRS)
     if "added_tokens_decoder" not in checkpoint.read("tokenizer_config.json"):
         checkpoint = fetch(["added_tokens.json"])
     for form in checkpoint.weight_forms():
@@ -154,9 +161,15 @@ def _download(model_id: str) -> Checkpoint:
     return checkpoint
 
 
+def thinker_config(config: dict[str, Any]) -> dict[str, Any]:
+    """An omni model's config.json, with its thinker's settings at the top. Any other is unchanged."""
+    own = {key: value for key, value in (config.get("thinker_config") or {}).items() if value is not None}
+    return config | {key: value for key, value in own.items() if key not in ("model_type", "architectures")}
+
+
 def plain_name(name: str) -> str:
-    """A tensor's or a module's name, without the nesting that differs among the files of vision-language models."""
-    name = re.sub(r"^language_model\.(?=model\.|lm_head)", "", name)
+    """A tensor's or a module's name, without the nesting that differs among the files of multimodal models."""
+    name = re.sub(r"^language_model\.(?=model\.|lm_head)", "", name.removeprefix("thinker."))
     return re.sub(r"^model\.(?:text_model|language_model)\.", "model.", re.sub(r"^model\.(?=visual\.)", "", name))
 
 

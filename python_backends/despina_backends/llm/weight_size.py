@@ -19,6 +19,10 @@ _GGUF_BLOCK_SIZE = 32
 _GGUF_READ_AS_FLOATS = ("IQ1", "IQ2", "IQ3", "TQ", "NVFP4")
 _LAYER_TABLES = ("embed_tokens_per_layer.weight", "per_layer_token_embd.weight")
 
+_SPEECH_PARTS = ("talker.", "code2wav.", "token2wav.")
+"""An omni model's, which other stages hold."""
+_LEAST_THINKER_SHARE = 0.75
+
 _Entry = TypeVar("_Entry")
 
 
@@ -47,7 +51,8 @@ def measure_weights(checkpoint: Checkpoint, is_mapped: bool = False) -> WeightSi
     """From the headers of its files. `is_mapped` leaves out a table of per-layer embeddings."""
 
     def held(tensors: Mapping[str, _Entry]) -> list[_Entry]:
-        return [each for name, each in tensors.items() if not (is_mapped and name.endswith(_LAYER_TABLES))]
+        names = (name for name in tensors if not name.startswith(_SPEECH_PARTS))
+        return [tensors[name] for name in names if not (is_mapped and name.endswith(_LAYER_TABLES))]
 
     if checkpoint.is_gguf:
         return sum(map(_gguf_size, held(Manifest.read(checkpoint.folder).tensors)), WeightSize())
@@ -70,11 +75,12 @@ def estimate_weights(checkpoint: Checkpoint, is_mapped: bool = False) -> WeightS
     config, index = checkpoint.text_config(), checkpoint.read(INDEX_FILE)
     if is_mapped and config.get("hidden_size_per_layer_input"):  # The index does not say how much that table takes.
         return WeightSize()
-    stated = index.get("metadata") or {}
-    total_bytes, quantization = int(stated.get("total_size") or 0), read_quantization(config)
+    stated, names = index.get("metadata") or {}, set(index.get("weight_map", ()))
+    share = _LEAST_THINKER_SHARE if any(name.startswith(_SPEECH_PARTS) for name in names) else 1
+    total_bytes, quantization = int(share * (stated.get("total_size") or 0)), read_quantization(config)
     if not quantization or quantization.bits > 8:
-        return WeightSize(stated.get("total_parameters") or total_bytes // _stored_bytes(config))
-    num_floats = min(_most_floats(config, set(index.get("weight_map", ()))), total_bytes // 2)
+        return WeightSize(int(share * (stated.get("total_parameters") or 0)) or total_bytes // _stored_bytes(config))
+    num_floats = min(_most_floats(config, names), total_bytes // 2)
     # With their scales and zero points, codes take up to a quarter of a bit more, or a whole one in small groups.
     stored_bits = quantization.bits + max(0.25, 32 / min(quantization.block_sizes, default=128))
     num_codes = int((total_bytes - 2 * num_floats) * 8 / stored_bits)

@@ -29,7 +29,7 @@ class TextModel:
     def read(cls, checkpoint: Checkpoint) -> "TextModel":
         tokenizer = load_tokenizer(checkpoint)
         generation = checkpoint.read("generation_config.json")
-        configs = [checkpoint.read("config.json"), checkpoint.text_config()]
+        configs = [checkpoint.config(), checkpoint.text_config()]
         stated = [each.get("eos_token_id") for each in ([generation] if "eos_token_id" in generation else configs)]
         # Some chat models name their end of turn only in the tokenizer's settings.
         named = tokenizer.token_to_id(named_tokens(checkpoint).get("eos_token", ""))

@@ -6,7 +6,7 @@ head norms, sinks, experts or a recurrent mixer, and how wide each is.
 
 from typing import Any, NamedTuple
 
-from despina_backends.core.checkpoint import dynamic_rope
+from despina_backends.core.checkpoint import dynamic_rope, thinker_config
 
 
 class Norms(NamedTuple):
@@ -60,6 +60,8 @@ class Family(NamedTuple):
     """The type of its layers that have no attention."""
     needs_kernels: bool = False
     """Only our own operators can run it."""
+    model_class: str = ""
+    """The name of transformers' decoder, if `AutoModel` does not know it."""
 
 
 _SANDWICH = Norms(
@@ -116,6 +118,8 @@ FAMILIES = {
     **dict.fromkeys(("olmo2", "olmo3"), _OLMO),
     **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _GRANITE_MOE),
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"), _QWEN_VL),
+    "qwen2_5_omni_text": _QWEN_VL._replace(model_class="Qwen2_5OmniThinkerTextModel"),
+    "qwen3_omni_moe_text": _QWEN_VL._replace(model_class="Qwen3OmniMoeThinkerTextModel"),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), _QWEN3_5),
     **dict.fromkeys(("lfm2", "lfm2_moe"), _LFM2),
 }
@@ -129,6 +133,7 @@ _INNER_DECODERS = {
         for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     },
     **{name: f"{name}_text" for name in ("gemma3", "gemma4")},
+    **{name + part: f"{name}_text" for name in ("qwen2_5_omni", "qwen3_omni_moe") for part in ("", "_thinker")},
 }
 """The decoders within vision-language models. Older files do not name them."""
 
@@ -206,5 +211,5 @@ def expert_share(config: dict[str, Any]) -> float:
 
 def _decoder_config(config: dict[str, Any]) -> dict[str, Any]:
     if inner := _INNER_DECODERS.get(config.get("model_type", "")):
-        return config | {"model_type": inner} | (config.get("text_config") or {})
+        return config | {"model_type": inner} | (thinker_config(config).get("text_config") or {})
     return config

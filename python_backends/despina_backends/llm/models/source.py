@@ -3,16 +3,17 @@
 import re
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from transformers import AutoConfig, AutoModel
 
 from despina_backends.core.checkpoint import Checkpoint, plain_name, scaled_length
-from despina_backends.llm.models.families import FAMILIES, Family, hidden_layer, image_layer_types
+from despina_backends.llm.models.families import FAMILIES, hidden_layer, image_layer_types
 from despina_backends.runtime.emit.attention import Rope
 from despina_backends.runtime.emit.matrix import Matrix, dequantized, joined
 from despina_backends.runtime.emit.torch_io import Weights
@@ -26,10 +27,10 @@ class DecoderSource(Weights):
     """Names are those of transformers' modules, under `model.`. Which parts a layer has is asked of those modules."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        whole: Any = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self.checkpoint, self.config = checkpoint, whole.get_text_config()
+        self.checkpoint = checkpoint
+        whole, self.config = self.configs(AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False))
         self.family = FAMILIES[self.config.model_type]
-        super().__init__(checkpoint, partial(_module_name, self.family))
+        super().__init__(checkpoint, self.module_name)
         self.context_length = scaled_length(self.config.to_dict())
         self._is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (whole, self.config))
         self.image_layer_types = image_layer_types(checkpoint.read("config.json"))
@@ -52,8 +53,23 @@ class DecoderSource(Weights):
             self._parts |= {name.replace(like, HEAD_LAYER): part for name, part in own.items()}
         self.rope = cache(self._read_rope)
 
+    def configs(self, root: Any) -> tuple[Any, Any]:
+        """From transformers' config of the checkpoint: that of the model around the decoder, and the decoder's own."""
+        whole = getattr(root, "thinker_config", root)
+        return whole, whole.get_text_config()
+
+    def module_name(self, name: str) -> str:
+        """From a tensor's name in the files."""
+        name = plain_name(name)
+        for pattern, replacement in self.family.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
+
     def weightless_model(self) -> Any:
         with torch.device("meta"):
+            if self.family.model_class:
+                model_class = getattr(transformers, self.family.model_class)
+                return model_class._from_config(deepcopy(self.config), experts_implementation="eager")
             return AutoModel.from_config(deepcopy(self.config), trust_remote_code=False, experts_implementation="eager")
 
     def setting(self, name: str, default: Any = None) -> Any:
@@ -149,13 +165,6 @@ class DecoderSource(Weights):
 def gates_first(num_rows: int) -> Any:
     """The order that parts gates and ups which come in turn."""
     return np.arange(num_rows).reshape(-1, 2).T.ravel()
-
-
-def _module_name(family: Family, name: str) -> str:
-    name = plain_name(name)
-    for pattern, replacement in family.renames:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def _checked(name: str, weight: Matrix, shape: Sequence[int]) -> Matrix:

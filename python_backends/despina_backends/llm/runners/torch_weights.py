@@ -27,7 +27,8 @@ _TOWERS = ("vision", "visual", "audio", "sound", "vq")
 def load_decoder(
     checkpoint: Checkpoint, dtype: torch.dtype, device: str, attention: str | None = None, *, keeps_codes: bool = True
 ) -> Any:
-    config = from_pretrained(AutoConfig, checkpoint)
+    whole = from_pretrained(AutoConfig, checkpoint)
+    config = getattr(whole, "thinker_config", whole)
     parts = (getattr(config, name, None) for name in config.sub_configs if any(word in name for word in _TOWERS))
     towers = {type(part) for part in parts if part is not None}
     settings: dict[str, Any] = {"dtype": dtype, "attn_implementation": attention}
@@ -39,6 +40,7 @@ def load_decoder(
         tensors = {
             name: packed_tensor(weights, name, dtype, device) if keeps_codes else weights.stored(name)
             for name in weights
+            if config is whole or name.startswith("thinker.")
         }
         # The other implementations multiply by a whole stack of experts.
         settings |= {"state_dict": tensors, "experts_implementation": "eager"}

@@ -1,0 +1,36 @@
+"""An omni checkpoint's thinker is a text model like any other."""
+
+import numpy as np
+import pytest
+import torch
+
+from despina_backends.core.checkpoint import find_checkpoint
+from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.weight_size import measure_weights
+from support.engines import Run, running_engine
+from support.omni_checkpoints import FAMILIES, IDS, load_omni
+
+PROMPT = list(range(20, 70))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("options", "runner"),
+    [({}, "onnxruntime+kernels"), pytest.param({"runner": "torch"}, "torch", marks=pytest.mark.slow)],
+)
+def test_it_writes_what_transformers_writes(tiny_omni, family, options, runner):
+    with running_engine(tiny_omni(family), precision="fp32", **options) as engine:
+        assert engine.describe().runner.startswith(runner)
+        run = Run(engine, PROMPT, max_tokens=12, logprobs=0)
+        token_ids = torch.tensor([PROMPT + run.token_ids()])
+    with torch.inference_mode():
+        logits = load_omni(tiny_omni(family)).thinker(token_ids).logits[0, len(PROMPT) - 1 : -1]
+    np.testing.assert_allclose([each.logprob for each in run.tokens()], logits.log_softmax(-1).amax(-1), atol=5e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_its_end_its_context_and_its_size_are_its_own(tiny_omni, family):
+    whole, mute = (find_checkpoint(str(tiny_omni(family, talker))) for talker in (True, False))
+    assert TextModel.read(whole).eos_ids == {IDS["im_end"]}
+    assert (whole.text_config()["hidden_size"], whole.context_length()) == (64, 2048)
+    assert measure_weights(whole) == measure_weights(mute)
