@@ -34,7 +34,7 @@ def part_spec(checkpoint: DiffusersCheckpoint, part: str) -> GraphSpec:
     overflows = network == "vae" and "XL" in checkpoint.class_name and configs["vae"].get("force_upcast", True)
     return GraphSpec(
         name=part,
-        format=2,
+        format=3,
         source=checkpoint.folder,
         config=configs,
         weights=checkpoint.weight_files(network),

@@ -43,9 +43,14 @@ class ExportedConvolutions(Convolutions):
     """In the standard operators that a GPU has."""
 
     def _normalized(self, grouped: str, groups: int, epsilon: float) -> str:
-        """At this opset, ONNX Runtime's CUDA provider would leave an InstanceNormalization to the CPU."""
-        plain = (self._graph.constant(np.full(1, value, np.float32)) for value in (1, 0))
-        return self._graph.op("LayerNormalization", grouped, *plain, epsilon=epsilon)
+        """Spelled out: ONNX Runtime's CUDA provider has no InstanceNormalization at this opset, and its
+        LayerNormalization needs a scale as long as a row, whose length varies here.
+        """
+        graph = self._graph
+        wide = graph.widened(grouped)
+        centred = graph.op("Sub", wide, graph.op("ReduceMean", wide, graph.ints(2)))
+        variance = graph.op("ReduceMean", graph.op("Mul", centred, centred), graph.ints(2))
+        return graph.op("Div", centred, graph.op("Sqrt", graph.op("Add", variance, graph.scalar(epsilon))))
 
 
 class KernelConvolutions(Convolutions):
