@@ -11,7 +11,7 @@ from inspect import GEN_RUNNING, getgeneratorstate
 
 from msgspec.structs import replace
 
-from despina_backends.asr.kind import HearOptions, whisper_spec
+from despina_backends.asr.kind import HearOptions, whisper_specs
 from despina_backends.asr.model import Whisper
 from despina_backends.asr.transcriber import Transcriber
 from despina_backends.asr.uploads import Uploads
@@ -142,7 +142,7 @@ class ASREngine(Engine[ASRRequest]):
 
 
 def load_whisper(options: HearOptions) -> Whisper:
-    return Whisper(whisper_spec(find_checkpoint(options.checkpoint)), place(options))
+    return Whisper(*whisper_specs(find_checkpoint(options.checkpoint)), place(options))
 
 
 def _abandon(turns: _Turns) -> None:

@@ -1,5 +1,6 @@
 """The `transcription` kind of model: Whisper, in the hear stage."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -18,30 +19,31 @@ class HearOptions(DeviceOptions, kw_only=True):
     max_queued: Annotated[int, Meta(ge=0)] = 256
 
 
-def whisper_spec(checkpoint: Checkpoint) -> GraphSpec:
-    """Its graph is the encoder, which a GPU can run. The decoder is a second file in the CPU graph's folder."""
-    return GraphSpec(
+def whisper_specs(checkpoint: Checkpoint) -> tuple[GraphSpec, GraphSpec]:
+    """The encoder's and the decoder's. The second has only an export: the first's CPU graph holds both networks."""
+    encoder = GraphSpec(
         name="encoder",
-        format=4,
+        format=5,
         source=checkpoint.folder,
         config=[checkpoint.read("config.json"), checkpoint.read("generation_config.json").get("alignment_heads")],
         weights=checkpoint.weight_files(),
-        builder=partial(_builder, checkpoint),
+        builder=partial(_builder, checkpoint, is_decoder=False),
         cpu=CpuSettings(precisions=_CPU_PRECISIONS, kernel_precisions=_CPU_PRECISIONS),
     )
+    return encoder, replace(encoder, name="decoder", builder=partial(_builder, checkpoint, is_decoder=True))
 
 
-def _builder(checkpoint: Checkpoint) -> GraphBuilder:
-    from despina_backends.asr.build import WhisperBuilder
+def _builder(checkpoint: Checkpoint, *, is_decoder: bool) -> GraphBuilder:
+    from despina_backends.asr.build import DecoderExporter, WhisperBuilder
 
-    return WhisperBuilder(checkpoint)
+    return (DecoderExporter if is_decoder else WhisperBuilder)(checkpoint)
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     from despina_backends.asr.model import prepare_whisper
 
     placement = place(stage_options(source, parameters, "hear", HearOptions))
-    return prepare_whisper(whisper_spec(find_checkpoint(source)), placement)
+    return prepare_whisper(*whisper_specs(find_checkpoint(source)), placement)
 
 
 TRANSCRIPTION = ModelKind(
@@ -52,5 +54,5 @@ TRANSCRIPTION = ModelKind(
     jobs=("transcription",),
     joins_chat="before",
     prepare=_prepare,
-    graph_specs=lambda source, _: [whisper_spec(find_checkpoint(source))],
+    graph_specs=lambda source, _: whisper_specs(find_checkpoint(source)),
 )

@@ -1,6 +1,8 @@
 """Run Whisper's encoder on a window of audio, and its decoder token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -10,12 +12,15 @@ from despina_backends.asr.features import FRAMES_PER_POSITION, Features
 from despina_backends.asr.tokenizer import WhisperTokenizer
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.kind import Prepared
-from despina_backends.runtime.cpu import find_cpu_graph, open_session
-from despina_backends.runtime.graph import count_weights, device_memory, open_graph, prepare_export
+from despina_backends.runtime.cpu import CpuSession, find_cpu_graph, open_session
+from despina_backends.runtime.exports import first_export
+from despina_backends.runtime.graph import count_weights, device_memory, open_export, prepare_export
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import GraphSpec, read_shape
-from despina_wire.base import RunsOn
 from despina_wire.events import Described
+
+if TYPE_CHECKING:
+    from despina_backends.runtime.accelerated import AcceleratedGraph
 
 DECODER_FILE = "decoder.onnx"
 FILTERS_FILE = "filters.npy"
@@ -23,8 +28,10 @@ FILTERS_FILE = "filters.npy"
 _PADDING_POSITIONS = 5
 
 Floats = NDArray[np.float32]
-Encoded = dict[str, Floats]
-"""The encoder's output for one window: the keys and values of each layer's cross-attention."""
+Encoded = dict[str, Any]
+"""The encoder's output for one window: the keys and values of each layer's cross-attention, where the decoder is."""
+Pass = Callable[[str, dict[str, NDArray[np.int64]]], Floats]
+"""Gives one of the decoder's outputs for some tokens, and adds them to its sequence's KV cache."""
 
 
 class WhisperShape(msgspec.Struct, frozen=True):
@@ -41,26 +48,69 @@ class WhisperShape(msgspec.Struct, frozen=True):
     """By code."""
 
 
-class Whisper:
-    """A loaded checkpoint. Its decoder runs on the CPU, wherever its encoder does."""
-
+class _CpuDecoder:
     def __init__(self, spec: GraphSpec, placement: Placement) -> None:
-        cpu_graph = find_cpu_graph(spec, placement.cpu_precision)
-        self.shape = read_shape(cpu_graph.folder, WhisperShape)
-        self.tokenizer = _load_tokenizer(spec, self.shape)
-        self.mel_filters = np.load(cpu_graph.folder / FILTERS_FILE)
-        self.decoder = open_session(cpu_graph.folder / DECODER_FILE, placement.threads, cpu_graph.kernels)
-        self._encoder = open_graph(spec, placement)
-        parts = [self._encoder.report("hear.encoder" if self._encoder.is_export else "hear")]
-        if self._encoder.is_export:
-            parts.append(RunsOn("hear.decoder", cpu_graph.runner, "cpu", cpu_graph.precision))
-        self.description = Described(0, parts[0].runner, parts[0].precision, runs_on=parts)
+        graph = find_cpu_graph(spec, placement.cpu_precision)
+        self._shape = read_shape(graph.folder, WhisperShape)
+        self._session = open_session(graph.folder / DECODER_FILE, placement.threads, graph.kernels)
+        cache_ids = range(2 * self._shape.num_layers)
+        self._pasts, self._presents = [f"past.{each}" for each in cache_ids], [f"present.{each}" for each in cache_ids]
+        self.runs_on = placement.report("hear.decoder", graph.runner, graph.precision, "cpu")
+
+    def take(self, tensors: Encoded) -> Encoded:
+        return {name: tensor.float().cpu().numpy() for name, tensor in tensors.items()}
+
+    def start(self, encoded: Encoded) -> Pass:
+        empty = np.zeros((1, self._shape.num_heads, 0, self._shape.head_size), np.float32)
+        return partial(self._run, encoded | dict.fromkeys(self._pasts, empty))
+
+    def _run(self, state: dict[str, Floats], output: str, inputs: dict[str, NDArray[np.int64]]) -> Floats:
+        result, *presents = self._session.run([output, *self._presents], state | inputs)
+        state.update(zip(self._pasts, presents, strict=True))
+        return np.asarray(result)
+
+
+class _ExportedDecoder:
+    """All keys and values stay on the device. Only tokens go there, and one output comes back."""
+
+    def __init__(self, graph: "AcceleratedGraph") -> None:
+        self._graph = graph
+        self.runs_on = graph.report("hear.decoder")
+
+    def take(self, tensors: Encoded) -> Encoded:
+        return self._graph.executor.placed(tensors)
+
+    def start(self, encoded: Encoded) -> Pass:
+        return partial(self._run, encoded | self._graph.empty_caches())
+
+    def _run(self, state: Encoded, output: str, inputs: dict[str, NDArray[np.int64]]) -> Floats:
+        result: Floats = self._graph.run_tensors(state | inputs)[output].cpu().numpy()
+        return result
+
+
+class Whisper:
+    """A loaded checkpoint. Its decoder leaves the CPU only if its encoder has."""
+
+    def __init__(self, encoder: GraphSpec, decoder: GraphSpec, placement: Placement) -> None:
+        self._export = open_export(encoder, placement)
+        self._encoder = self._export or CpuSession(
+            find_cpu_graph(encoder, placement.cpu_precision), encoder.cpu, placement
+        )
+        first = self._encoder.report("hear.encoder" if self._export else "hear")
+        self.shape = read_shape(self._encoder.folder, WhisperShape)
+        self.tokenizer = _load_tokenizer(encoder, self.shape)
+        self.mel_filters = np.load(self._encoder.folder / FILTERS_FILE)
+        exported = self._export and open_export(decoder, placement)
+        self.decoder = _ExportedDecoder(exported) if exported else _CpuDecoder(encoder, placement)
+        parts = [first, self.decoder.runs_on] if self._export else [first]
+        self.description = Described(0, first.runner, first.precision, runs_on=parts)
 
     def encode(self, features: Features) -> Encoded:
         """On the CPU the convolutions skip most of the padding, where all positions but the last give one result."""
         num_positions = len(features) // FRAMES_PER_POSITION
-        if self._encoder.is_export:  # A TensorRT engine is fastest with one shape.
-            return self._encoder.run({"features": features.T[None], "sources": np.arange(num_positions)})
+        if self._export:  # A TensorRT engine is fastest with one shape.
+            inputs = {"features": features.T[None], "sources": np.arange(num_positions)}
+            return self.decoder.take(self._export.run_tensors(inputs))
         differing = np.flatnonzero((features != features[-1]).any(1))
         num_kept = min(num_positions, int(differing.max(initial=0)) // FRAMES_PER_POSITION + _PADDING_POSITIONS)
         sources = np.arange(num_positions).clip(max=num_kept - 2)
@@ -73,11 +123,7 @@ class Decoder:
     """One sequence over one window. Only its first pass may take more than one token."""
 
     def __init__(self, whisper: Whisper, encoded: Encoded) -> None:
-        shape, cache_ids = whisper.shape, range(2 * whisper.shape.num_layers)
-        self._session = whisper.decoder
-        self._pasts, self._presents = [f"past.{each}" for each in cache_ids], [f"present.{each}" for each in cache_ids]
-        empty = np.zeros((1, shape.num_heads, 0, shape.head_size), np.float32)
-        self._state = encoded | dict.fromkeys(self._pasts, empty)
+        self._pass = whisper.decoder.start(encoded)
         self._length = 0
 
     def logits_after(self, token_ids: Sequence[int]) -> Floats:
@@ -91,21 +137,22 @@ class Decoder:
     def _run(self, output: str, token_ids: Sequence[int]) -> Floats:
         start, self._length = self._length, self._length + len(token_ids)
         inputs = {"token_ids": np.array(token_ids, np.int64), "positions": np.arange(start, self._length)}
-        result, *presents = self._session.run([output, *self._presents], self._state | inputs)
-        self._state.update(zip(self._pasts, presents, strict=True))
-        return np.asarray(result)
+        return self._pass(output, inputs)
 
 
-def prepare_whisper(spec: GraphSpec, placement: Placement) -> Prepared:
+def prepare_whisper(encoder: GraphSpec, decoder: GraphSpec, placement: Placement) -> Prepared:
     """Build what `Whisper` will open, and estimate its memory."""
-    cpu_graph = find_cpu_graph(spec, placement.cpu_precision)
-    shape = read_shape(cpu_graph.folder, WhisperShape)
-    _load_tokenizer(spec, shape)  # A tokenizer that does not fit is reported here, in one sentence.
-    # Of the embedding table, only the rows that are used become resident.
-    table_bytes = 4 * shape.vocab_size * shape.num_heads * shape.head_size
-    prepared = Prepared(str(spec.source), cpu_graph.resident_bytes - table_bytes)
-    if prepare_export(spec, placement):
-        prepared.include(device_memory(count_weights(spec.weights), placement))
+    prepared, is_exported = Prepared(str(encoder.source)), prepare_export(encoder, placement)
+    if is_exported:
+        prepared.include(device_memory(count_weights(encoder.weights), placement))
+    if is_exported and prepare_export(decoder, placement):
+        shape = read_shape(first_export(encoder, placement).folder, WhisperShape)
+    else:
+        cpu_graph = find_cpu_graph(encoder, placement.cpu_precision)
+        shape = read_shape(cpu_graph.folder, WhisperShape)
+        # Of the embedding table, only the rows that are used become resident.
+        prepared.weight_bytes += cpu_graph.resident_bytes - 4 * shape.vocab_size * shape.num_heads * shape.head_size
+    _load_tokenizer(encoder, shape)  # A tokenizer that does not fit is reported here, in one sentence.
     return prepared
 
 

@@ -39,6 +39,8 @@ from despina_wire.errors import RequestError, SetupError
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _DTYPES = {"FLOAT": torch.float32, "HALF": torch.float16}
 
+Inputs = Mapping[str, Tensor | NDArray[Any]]
+
 
 class OutsideProfileError(Exception):
     """The engine was not compiled for the inputs' shapes."""
@@ -57,9 +59,14 @@ class Executor(ABC):
         self._in_place = export.manifest.in_place
         self._dtypes = {name: getattr(torch, value.dtype) for name, value in export.manifest.inputs.items()}
 
-    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def placed(self, inputs: Inputs) -> dict[str, Tensor]:
+        """On the device and in the graph's types, so that no run copies them."""
+        tensors = {name: x if isinstance(x, Tensor) else torch.tensor(x) for name, x in inputs.items()}
+        return {name: x.to(self.device, self._dtypes[name]).contiguous() for name, x in tensors.items()}
+
+    def run(self, inputs: Inputs) -> dict[str, Tensor]:
         """Inputs may be anywhere, except those that are updated in place. The other outputs stay on the device."""
-        placed = {name: inputs[name].to(self.device, dtype).contiguous() for name, dtype in self._dtypes.items()}
+        placed = self.placed({name: inputs[name] for name in self._dtypes})
         for name in self._in_place.values():
             assert placed[name] is inputs[name], f"{name} would be updated in a copy"
         with self._selected():
@@ -217,7 +224,14 @@ class AcceleratedGraph:
     def report(self, name: str) -> RunsOn:
         return self._placement.report(name, self.executor.name, self.export.precision)
 
-    def run_tensors(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def empty_caches(self) -> dict[str, Tensor]:
+        """The inputs that are updated in place, as zeros of their smallest shapes."""
+        manifest, bounds = self.export.manifest, self.export.bounds(self.export.profiles[0])
+        dtypes = {name: getattr(torch, manifest.inputs[name].dtype) for name in manifest.in_place.values()}
+        device = self.executor.device
+        return {name: torch.zeros(bounds[name][0], dtype=dtype, device=device) for name, dtype in dtypes.items()}
+
+    def run_tensors(self, inputs: Inputs) -> dict[str, Tensor]:
         try:
             return self.executor.run(inputs)
         except OutsideProfileError as error:
@@ -229,8 +243,7 @@ class AcceleratedGraph:
     def run(
         self, inputs: Mapping[str, NDArray[Any]], options: onnxruntime.RunOptions | None = None
     ) -> dict[str, NDArray[Any]]:
-        outputs = self.run_tensors({name: torch.tensor(array) for name, array in inputs.items()})
-        return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in self.run_tensors(inputs).items()}
 
     def _fall_back(self, fault: str) -> Executor:
         """The fallback holds the weights a second time, so it opens only when needed."""

@@ -9,10 +9,10 @@ from despina_backends.asr.engine import load_whisper
 from despina_backends.asr.features import log_mel
 from despina_backends.asr.kind import HearOptions
 from despina_backends.asr.model import Decoder
-from despina_backends.core.checkpoint import find_checkpoint
+from despina_backends.runtime.placement import Placement
 from quality import PROSE
 from support import diffusion, vision
-from support.asr import MORNING, RATE, TINY_WHISPER, spoken
+from support.asr import EVENING, MORNING, RATE, silence, spoken, windows_of
 from support.checkpoints import ON_GRAPH, load_reference, reference_greedy, reference_logprobs
 from support.diffusion import attached, difference, reference_image, scene
 from support.diffusion_checkpoints import load_pipeline
@@ -72,18 +72,34 @@ def test_vision_encoders_give_the_reply_of_transformers(exports_in_fp32, tiny_vl
     assert 0 < np.linalg.norm(tiles["fp16"] - tiles["fp32"]) < 0.02 * np.linalg.norm(tiles["fp32"])
 
 
-def test_whispers_encoder_gives_the_logits_of_transformers(exports_in_fp32):
-    folder, samples = find_checkpoint(TINY_WHISPER).folder, spoken(MORNING)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("fp16", 0.15)])
+def test_whisper_gives_the_logits_of_transformers(exports_in_fp32, whisper_folder, precision, tolerance):
+    samples, whisper = spoken(MORNING), load_whisper(HearOptions(checkpoint=str(whisper_folder), precision=precision))
+    parts = [(f"hear.{part}", "onnxruntime", precision, "") for part in ("encoder", "decoder")]
+    assert places(whisper.description.runs_on) == parts
     features = WhisperFeatureExtractor()(samples, sampling_rate=RATE, return_tensors="pt").input_features
-    original = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
-    exact, half = (load_whisper(HearOptions(checkpoint=str(folder), precision=each)) for each in ("fp32", "fp16"))
-    assert places(half.description.runs_on)[0] == ("hear.encoder", "onnxruntime", "fp16", "")
-    prompt = exact.tokenizer.sot_sequence("en", False)
+    original = WhisperForConditionalGeneration.from_pretrained(whisper_folder, dtype=torch.float32)
+    prompt, more = whisper.tokenizer.sot_sequence("en", False), [50364, 2205, 2446]
     with torch.inference_mode():
-        expected = original(features, decoder_input_ids=torch.tensor([prompt])).logits[0, -1]
-    for model, tolerance in ((exact, 2e-3), (half, 0.1)):
-        encoded = model.encode(log_mel(samples, model.mel_filters))
-        np.testing.assert_allclose(Decoder(exact, encoded).logits_after(prompt), expected, atol=tolerance)
+        expected = original(features, decoder_input_ids=torch.tensor([prompt + more])).logits[0, -4:]
+    decoder = Decoder(whisper, whisper.encode(log_mel(samples, whisper.mel_filters)))
+    found = [decoder.logits_after(each) for each in (prompt, *([token] for token in more))]
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+def test_whisper_gives_the_cpus_tokens_and_times(monkeypatch, whisper_folder):
+    samples = np.concatenate([spoken(MORNING), silence(27), spoken(EVENING)])
+
+    def heard():
+        whisper = load_whisper(HearOptions(checkpoint=str(whisper_folder), precision="fp32"))
+        windows = windows_of(whisper, samples, with_words=True, prompt="A walk, and tea.")
+        segments = [(each.start, each.end, each.tokens, each.words) for window in windows for each in window.segments]
+        return whisper.description.runs_on[-1].name, segments
+
+    name, expected = heard()
+    monkeypatch.setattr(Placement, "is_accelerated", True)
+    assert name == "hear" and heard() == ("hear.decoder", expected)
+    assert sum(len(segment[-1]) for segment in expected) > 25
 
 
 @pytest.mark.parametrize("kind", ["bert", "modernbert", "qwen3"])

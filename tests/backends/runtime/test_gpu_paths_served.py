@@ -43,7 +43,7 @@ def test_every_job_runs_on_what_was_built_and_the_server_says_on_what(tiny_vlm, 
         assert {
             part["name"] for _, part in parts if (part["runner"], part["precision"]) == ("onnxruntime", "fp16")
         } == {
-            *("generate", "see", "hear.encoder", "embed", "encode.text_encoder"),
+            *("generate", "see", "hear.encoder", "hear.decoder", "embed", "encode.text_encoder"),
             *("encode.vae.encoder", "denoise.unet", "decode.vae.decoder"),
         }
         for name, part in parts:

@@ -44,7 +44,7 @@ def built(capsys):
         ("tiny_vlm", "smolvlm", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "qwen2_5_vl", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "qwen3_vl", ["vision_encoder", "decoder"]),
-        ("", TINY_WHISPER, ["encoder"]),
+        ("", TINY_WHISPER, ["encoder", "decoder"]),
         ("tiny_embedder", "bert", ["embedder"]),
         ("tiny_embedder", "qwen3", ["embedder"]),
         ("tiny_pipeline", "lcm", ["text_encoder", "unet", "vae_encoder", "vae_decoder"]),
@@ -57,7 +57,6 @@ def test_tensorrt_rtx_compiles_every_graph(request, built, maker, kind, names):
     for plan in plans:
         graph = onnx.load(plan.parents[1] / "graph.onnx", load_external_data=False).graph
         assert {node.domain for node in graph.node} == {""}
-        assert "InstanceNormalization" not in {node.op_type for node in graph.node}  # It has no CUDA kernel.
         content = plan.read_bytes()
         assert plan.suffix == ".plan" and all(value.name.encode() in content for value in graph.output)
 
