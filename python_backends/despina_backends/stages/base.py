@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 import triton_python_backend_utils as pb_utils
 
+from despina_backends.runtime.cuda_context import sticky_error
 from despina_backends.stages.cancellations import Cancellations
 from despina_backends.stages.probes import ProbedChannel, Probes
 from despina_backends.stages.sender import Channel, Response, Sender
@@ -155,12 +156,20 @@ class Stage(ABC):
     def _end(self, reply: Reply, events: list[Event]) -> None:
         self.cancellations.forget(reply, "" if reply.is_cancellation else reply.request_id)
         self._open.discard(reply)
+        status = events[-1].status if events and isinstance(events[-1], Failed) else 200
+        if status == 500:
+            self._sender.soon(self._exit_if_ruined)
         if reply.log_id:
-            status = events[-1].status if events and isinstance(events[-1], Failed) else 200
             elapsed_ms = round((time.perf_counter() - reply.started_at) * 1000, 1)
             request_log.info(
                 "stage", extra=fields(request_id=reply.log_id, stage=self._name, status=status, ms=elapsed_ms)
             )
+
+    def _exit_if_ruined(self) -> None:
+        """After a sticky CUDA error every request would fail. Dead, the stage is started again."""
+        if error := sticky_error():
+            log.error("The stage '%s' met %s, which only a new process gets over.", self._name, error)
+            os._exit(1)
 
     def _dispatch(self, request: Any, reply: Reply) -> None:
         if _input(request, tensors.CANCEL):

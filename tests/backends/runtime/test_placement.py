@@ -1,30 +1,16 @@
 """Which GPU and runners a stage takes."""
 
-import subprocess
-
 import pytest
 
 from despina_backends.core.options import DeviceOptions
 from despina_backends.runtime import placement
 from despina_backends.runtime.placement import Compiler, Driver, Gpu, find_driver
 from despina_wire.errors import SetupError
-from support.programs import program
+from support.stand_in_driver import write_driver
 
 GIB = 1 << 30
 GPUS = (Gpu(0, "H100", (9, 0), 80 * GIB), Gpu(1, "RTX 4090", (8, 9), 24 * GIB), Gpu(2, "T4", (7, 5), 16 * GIB))
 RTX, FULL = Compiler("tensorrt-rtx", "1.7"), Compiler("tensorrt", "11.0")
-
-_DRIVER = r"""
-#include <stdio.h>
-int cuInit(unsigned flags) { return STATUS; }
-int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_NO_DEVICE"; return 0; }
-int cuDriverGetVersion(int *version) { *version = 13020; return 0; }
-int cuDeviceGetCount(int *count) { *count = 2; return 0; }
-int cuDeviceGet(int *device, int index) { *device = index + 10; return 0; }
-int cuDeviceGetName(char *name, int size, int device) { snprintf(name, size, "Card %d", device); return 0; }
-int cuDeviceGetAttribute(int *value, int key, int device) { *value = key == 75 ? 8 : key == 76 ? 9 : -1; return 0; }
-int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = 24UL << 30; return 0; }
-"""
 
 
 @pytest.fixture
@@ -40,13 +26,10 @@ def machine(monkeypatch):
 
 
 def test_the_drivers_answers_are_read_from_a_library_with_its_signatures(tmp_path):
-    for status in (0, 100):
-        library = tmp_path / f"{status}.so"
-        command = [program("gcc"), "-shared", "-fPIC", f"-DSTATUS={status}", "-xc", "-", "-o", library]
-        subprocess.run(command, input=_DRIVER, text=True, check=True)
+    well, ill = (str(write_driver(tmp_path / str(status), status)) for status in (0, 100))
     gpus = tuple(Gpu(index, f"Card 1{index}", (8, 9), 24 * GIB) for index in range(2))
-    assert find_driver(f"{tmp_path}/0.so") == Driver((13, 2), gpus)
-    assert find_driver(f"{tmp_path}/100.so").fault == "the NVIDIA driver answers CUDA_ERROR_NO_DEVICE"
+    assert find_driver(well) == Driver((13, 2), gpus)
+    assert find_driver(ill).fault == "the NVIDIA driver answers CUDA_ERROR_NO_DEVICE"
     assert find_driver(f"{tmp_path}/none.so").fault == "no NVIDIA driver is installed"
 
 
