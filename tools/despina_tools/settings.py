@@ -73,6 +73,8 @@ class Settings:
     """For the first language model."""
     memory_budget: int | None = None
     """In bytes."""
+    gpu_memory: int | None = None
+    """The same, on each GPU."""
     allow_media_host: list[str] = field(default_factory=list)
     output_root: Path | None = None
     """The one folder that requests may have their images written in."""
@@ -184,6 +186,7 @@ def _build_parser() -> Parser:
     models.add_argument(
         "--memory-budget", type=size, metavar="SIZE", help="for all models' weights and caches, such as 4G"
     )
+    models.add_argument("--gpu-memory", type=size, metavar="SIZE", help="the same, on each GPU (default: what is free)")
     defaults = asdict(DiffusionOptions(checkpoint="")) | asdict(EngineOptions(checkpoint=""))
     for name, (low, meaning) in _NUMERIC_PARAMETERS.items():
         default = defaults.get(name)

@@ -13,9 +13,22 @@ from despina_backends.core.checkpoint import Checkpoint
 from despina_wire.base import Record
 
 GIB = 1 << 30
+GPU_STAGE_BYTES = GIB
+"""An allowance for a stage's CUDA context, and for the values of one run."""
 
 Spec_co = TypeVar("Spec_co", covariant=True)
 """The runtime's `GraphSpec`, which this layer cannot import."""
+
+
+class KVPool(msgspec.Struct, frozen=True):
+    """The sizes that a KV cache on a GPU can have. The supervisor chooses one, as its stage's `kv_cache_mb`."""
+
+    device: str = ""
+    least_bytes: int = 0
+    """For one whole context."""
+    wanted_bytes: int = 0
+    """For a full batch of chats of the usual length."""
+    most_bytes: int = 0
 
 
 class Prepared(msgspec.Struct):
@@ -26,13 +39,16 @@ class Prepared(msgspec.Struct):
     weight_bytes: int = 0
     """About how much of the host's memory its weights take when loaded."""
     gpu_bytes: dict[str, int] = {}
-    """And of each GPU's, by its name, with what its stages need there to work."""
+    """And of each GPU's, by its name, with what its stages need there to work. A GPU's path on a CPU is `cpu`."""
+    kv_pool: KVPool | None = None
+    """It comes on top of those."""
     cached: list[str] = []
     """The checksums of what it uses in the graph cache, by their paths within that."""
 
     def include(self, other: "Prepared") -> None:
         """Add the memory of another part of the same model."""
         self.weight_bytes += other.weight_bytes
+        self.kv_pool = self.kv_pool or other.kv_pool
         for device, size in other.gpu_bytes.items():
             self.gpu_bytes[device] = self.gpu_bytes.get(device, 0) + size
 
@@ -80,6 +96,6 @@ class ModelKind(Generic[Spec_co]):
     graph_specs: Callable[[str, int | None], Sequence[Spec_co]]
     """Download a checkpoint, given its source and a context length, and list what `despina build` can export."""
     gpu_estimate_bytes: int = 2 * GIB
-    """What KV caches leave free for a model that has not been downloaded, and so has no known size."""
+    """What a model is taken to need until it has been downloaded."""
     work_bytes: int = 0
-    """What they also leave, there or on the host, for the values that it has only while it works."""
+    """What KV caches leave free, on its GPU or on the host, for the values that it has only while it works."""

@@ -71,7 +71,14 @@ def _graph_specs(source: str, context_length: int | None) -> list["GraphSpec"]:
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    from despina_backends.llm.models.graph import decoder_spec, find_draft, takes_device_path, tries_export
+    from despina_backends.llm.memory import DEVICE_WORK_BYTES, device_pool
+    from despina_backends.llm.models.graph import (
+        decoder_spec,
+        device_context,
+        find_draft,
+        takes_device_path,
+        tries_export,
+    )
     from despina_backends.llm.preflight import admit
     from despina_backends.llm.tokenizer import find_tokenizer
     from despina_backends.runtime.graph import TORCH_BYTES, prepare_export, stage_memory
@@ -92,6 +99,9 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
         if tries_export(checkpoint, placement, has_lora=has_lora):
             prepare_export(decoder_spec(checkpoint, options.context_length), placement)
         prepared.include(stage_memory(size, placement))
+        prepared.gpu_bytes[placement.device] += DEVICE_WORK_BYTES
+        context_length = device_context(checkpoint, options.context_length)
+        prepared.kv_pool = device_pool(checkpoint.text_config(), options, context_length, placement.device)
         return prepared
     prepared.weight_bytes = _prepare_on_host(checkpoint, size, options.cpu_precision)
     if draft:

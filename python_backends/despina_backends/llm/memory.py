@@ -1,14 +1,25 @@
-"""How much of the host's memory a KV cache may take: at most, and just now."""
+"""How much memory a KV cache may take: of the host's, at most and just now, and of a GPU's."""
 
 import os
 import sys
+from typing import Any
 
+from despina_backends.core.kind import GIB, KVPool
 from despina_backends.core.sharing import SpareMemory, most_memory, resident_bytes
+from despina_backends.llm.block_pool import BLOCK_TOKENS, blocks_for
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
 
 LEAST_PREFIX_BYTES = 192 << 20
 """Idle prefixes may keep this much while any is spare, so that a small machine still has a prefix cache."""
+DEVICE_WORK_BYTES = GIB
+"""What a decoder on a GPU needs beside its KV cache, for a step's own values and for CUDA graphs."""
+CHAT_TOKENS = 1000
+"""The length of a chat for which a GPU's KV cache is planned."""
+
+_STATE_BYTES = 4 << 20
+"""An allowance for one sequence's state in one recurrent layer."""
+_RECURRENT_LAYERS = ("linear_attention", "conv", "mamba")
 
 
 def most_kv_bytes(options: EngineOptions) -> int:
@@ -27,3 +38,31 @@ def host_budget(options: EngineOptions, most_bytes: int, used_bytes: int, spare:
         total=min(most_bytes + (prefix_bytes or 0), for_caches),
         alone=min(most_bytes, used_bytes + spare.safe),
     )
+
+
+def device_kv_bytes(text_config: dict[str, Any], num_tokens: int, number_bytes: int = 2) -> int:
+    """What one running sequence takes on a GPU, from config.json alone. It has a block to grow into."""
+
+    def first(*keys: str) -> int:
+        return int(next((value for key in keys if isinstance(value := text_config.get(key), int) and value), 0))
+
+    num_layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 1
+    if not (num_heads := first("num_attention_heads", "n_head", "n_heads", "num_heads")):
+        return num_layers * _STATE_BYTES
+    num_recurrent = sum(each in _RECURRENT_LAYERS for each in text_config.get("layer_types") or ())
+    latent_head_size = first("qk_nope_head_dim") + first("qk_rope_head_dim")
+    head_size = latent_head_size or first("global_head_dim", "head_dim")
+    head_size = head_size or first("hidden_size", "n_embd", "d_model") // num_heads
+    token_bytes = 2 * (num_layers - num_recurrent) * (first("num_key_value_heads") or num_heads) * head_size
+    num_places = (blocks_for(num_tokens) + 1) * BLOCK_TOKENS
+    return num_places * token_bytes * number_bytes + num_recurrent * _STATE_BYTES
+
+
+def device_pool(text_config: dict[str, Any], options: EngineOptions, context_length: int, device: str) -> KVPool:
+    number_bytes, num_sequences = 4 if options.precision == "fp32" else 2, options.max_sequences
+    whole, chat = (
+        device_kv_bytes(text_config, min(length, context_length), number_bytes)
+        for length in (context_length, CHAT_TOKENS)
+    )
+    sizes = whole, max(whole, num_sequences * chat), num_sequences * whole
+    return KVPool(device, *(min(-(-size >> 20), options.kv_cache_mb or sys.maxsize) << 20 for size in sizes))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import onnxruntime
 from numpy.typing import NDArray
 
-from despina_backends.core.kind import GIB, Prepared
+from despina_backends.core.kind import GPU_STAGE_BYTES, Prepared
 from despina_backends.core.safetensors_header import read_entries
 from despina_backends.runtime.cpu import CpuSession, find_cpu_graph
 from despina_backends.runtime.exports import find_plan, first_export
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 TORCH_BYTES = 350 << 20
 """What a stage holds for importing torch."""
-_GPU_STAGE_BYTES = GIB
-"""An allowance for its CUDA context, and for the values of one run."""
 
 
 class Graph(Protocol):
@@ -100,9 +98,8 @@ def device_memory(num_weights: int, placement: Placement) -> Prepared:
 
 def stage_memory(weight_bytes: int, placement: Placement) -> Prepared:
     """The memory of a stage that runs an export or torch."""
-    if placement.gpu:
-        return Prepared(weight_bytes=TORCH_BYTES, gpu_bytes={placement.device: weight_bytes + _GPU_STAGE_BYTES})
-    return Prepared(weight_bytes=TORCH_BYTES + weight_bytes)
+    host_bytes = TORCH_BYTES + (0 if placement.gpu else weight_bytes)
+    return Prepared(weight_bytes=host_bytes, gpu_bytes={placement.device: weight_bytes + GPU_STAGE_BYTES})
 
 
 def count_weights(files: Iterable[Path]) -> int:

@@ -25,6 +25,10 @@ TARGETS = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 """Each compiler's module, by the name of the extra that installs it."""
 _RTX_CAPABILITIES = {(7, 5), (8, 0), (8, 6), (8, 9), (12, 0), (12, 1)}
 _QUANTIZED = ("int8", "int4")
+_LEAST_DRIVERS = {12: 525, 13: 580}
+"""By CUDA's major version."""
+_TOO_OLD = ("SYSTEM_DRIVER_MISMATCH", "COMPAT_NOT_SUPPORTED_ON_DEVICE")
+"""What the compatibility library in NVIDIA's images answers, over a driver that it cannot make up for."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,17 @@ def why_no_gpu(driver: Driver) -> str:
     if needed > driver.cuda[0]:
         return f"PyTorch needs a driver for CUDA {needed}, and this one is for {driver.cuda[0]}.{driver.cuda[1]}"
     return ""
+
+
+def gpu_remedy(driver: Driver) -> str:
+    """For what `why_no_gpu` finds."""
+    needed = torch_cuda()
+    if not driver.cuda:
+        return "for a GPU, install NVIDIA's driver, and for a container also the NVIDIA Container Toolkit"
+    if needed and (needed > driver.cuda[0] or any(name in driver.fault for name in _TOO_OLD)):
+        release = f"release {_LEAST_DRIVERS[needed]} or later" if needed in _LEAST_DRIVERS else f"one for CUDA {needed}"
+        return f"update the host's NVIDIA driver to {release}"
+    return "check nvidia-smi and CUDA_VISIBLE_DEVICES" if driver.fault else "install PyTorch's default build"
 
 
 def torch_cuda() -> int | None:
@@ -210,7 +225,8 @@ def place(options: DeviceOptions, *, quantizes: bool = True) -> Placement:
     placement.gpu, why_not = _choose_gpu(options, is_quantized and quantizes)
     if placement.gpu is None:
         if options.device.startswith("cuda"):
-            raise SetupError(f"Cannot run on {options.device}: {why_not}; 'despina doctor' says more.")
+            remedy = gpu_remedy(driver) if why_no_gpu(driver := find_driver()) else "choose another --device"
+            raise SetupError(f"Cannot run on {options.device}: {why_not}; {remedy}.")
         if placement.demands_tensorrt or (options.device == "auto" and find_driver().cuda):
             placement.pass_over(why_not)
     elif runner in ("auto", "tensorrt"):

@@ -57,7 +57,8 @@ def test_a_stage_takes_the_best_that_there_is_and_says_why_not_more(machine, giv
     ("given", "cause"),
     [
         ({"device": "cuda:3"}, "Cannot run on cuda:3: the last GPU is cuda:2"),
-        ({"device": "cuda", "gpus": ()}, "no NVIDIA driver"),
+        ({"device": "cuda", "gpus": ()}, "no NVIDIA driver is installed; .* Container Toolkit"),
+        ({"device": "cuda", "torch_cuda": 14}, "this one is for 13.0; update the host's NVIDIA driver"),
         ({"device": "cuda", "precision": "int4"}, "int4 runs only on the CPU"),
         ({"runner": "tensorrt", "gpus": ()}, "demanded, but no NVIDIA driver"),
         ({"runner": "tensorrt", "compilers": []}, "demanded, but no TensorRT for the H100"),

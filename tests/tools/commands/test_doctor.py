@@ -7,6 +7,7 @@ import pytest
 from despina_backends.runtime import placement
 from despina_backends.runtime.placement import TARGETS, Compiler, Driver, Gpu
 from despina_tools.commands import doctor
+from despina_tools.commands.doctor_plan import DEFAULT_MODELS, describe_plan
 from despina_tools.supervisor.platform_check import TENSORRT_REQUIREMENTS
 from support.servers import DESPINA, ROOT
 
@@ -38,10 +39,34 @@ def test_it_reports_every_need_and_fails_only_for_a_fault():
     ],
 )
 def test_each_lack_has_its_remedy(monkeypatch, check, remedy):
-    for module in (placement, doctor):
-        monkeypatch.setattr(module, "torch_cuda", lambda: None)
+    monkeypatch.setattr(placement, "torch_cuda", lambda: None)
     monkeypatch.setattr(doctor, "find_compilers", list)
     assert check().level == "note" and remedy in check().remedy
+
+
+@pytest.mark.parametrize(
+    "old", [Driver((12, 4), H100.gpus), Driver((13, 0), fault="it answers CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")]
+)
+def test_a_driver_that_is_too_old_is_told_which_release_would_do(monkeypatch, old):
+    monkeypatch.setattr(placement, "torch_cuda", lambda: 13)
+    assert doctor.driver(old).remedy == "Update the host's NVIDIA driver to release 580 or later."
+
+
+def test_it_plans_for_a_stated_gpu(capsys):
+    assert doctor.doctor(["--gpu-memory", "24G"]) == 0
+    chat, *_, images, everything = capsys.readouterr().out.partition("24.0 GiB free:")[2].splitlines()[2:]
+    assert chat.split(None, 1)[1].strip() == "9.5 GiB  Alone, 14.5 GiB: 103 chats of 1,000 tokens"
+    assert "7.0 GiB: 49 chats" in images and "take turns" in everything
+
+
+def test_the_plan_for_a_stated_model_is_from_its_files(tiny):
+    assert "Alone, 0.0 GiB" in list(describe_plan(24 << 30, str(tiny("qwen3"))))[1]
+    assert "does not fit" in list(describe_plan(1 << 30, str(tiny("qwen3"))))[1]
+
+
+def test_the_plan_is_for_composes_models():
+    compose = (ROOT / "docker-compose.yml").read_text()
+    assert all(f"{each.kind}=${{DESPINA_{each.kind.upper()}_MODEL:-{each.id}}}" in compose for each in DEFAULT_MODELS)
 
 
 def test_a_tensorrt_that_does_not_import_is_told(monkeypatch):

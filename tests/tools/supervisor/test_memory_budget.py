@@ -3,7 +3,7 @@
 import pytest
 
 from despina_tools.arguments import size
-from despina_tools.supervisor.residency import Leases
+from despina_tools.supervisor.leases import Leases
 from despina_wire.catalogue import LEASE_SECONDS, Lease
 from support.checkpoints import write_tiny
 from support.servers import endless_stream, serving

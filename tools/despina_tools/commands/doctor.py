@@ -1,5 +1,6 @@
 """`despina doctor`: what this machine has of what Despina needs, and how to get the rest."""
 
+import asyncio
 import os
 import platform
 import shutil
@@ -12,8 +13,8 @@ from typing import Literal
 
 from despina_backends.core.disk_cache import cache_home
 from despina_backends.runtime.kernels import find_kernels
-from despina_backends.runtime.placement import Driver, find_compilers, find_driver, installed, torch_cuda, why_no_gpu
-from despina_tools.arguments import Parser
+from despina_backends.runtime.placement import Driver, find_compilers, find_driver, gpu_remedy, installed, why_no_gpu
+from despina_tools.arguments import Parser, size
 from despina_tools.supervisor.platform_check import TENSORRT_REQUIREMENTS, require_supported_python, require_triton
 from despina_tools.supervisor.triton import triton_version
 from despina_wire.errors import SetupError
@@ -50,13 +51,10 @@ def kernels() -> Finding:
 
 def driver(found: Driver) -> Finding:
     if not found.gpus or not found.cuda:
-        remedy = "For a GPU, install NVIDIA's driver; a container also needs the NVIDIA Container Toolkit."
-        unseen = "Check nvidia-smi, and CUDA_VISIBLE_DEVICES."
-        return Finding("note", f"{found.fault}, so models run on the CPU", unseen if found.cuda else remedy)
+        return Finding("note", f"{found.fault}, so models run on the CPU", _sentence(gpu_remedy(found)))
     gpus = ", ".join(f"cuda:{gpu.index} {gpu.name} ({gpu.memory_bytes >> 30} GiB)" for gpu in found.gpus)
     if fault := why_no_gpu(found):
-        remedy = "Update the driver." if torch_cuda() else "Install PyTorch's default build in its place."
-        return Finding("note", f"{gpus}, unused since {fault}", remedy)
+        return Finding("note", f"{gpus}, unused since {fault}", _sentence(gpu_remedy(found)))
     return Finding("ok", f"CUDA {found.cuda[0]}.{found.cuda[1]}; {gpus}")
 
 
@@ -108,10 +106,13 @@ def cache(least: int = _LEAST_CACHE_BYTES) -> Finding:
 
 
 def doctor(arguments: list[str]) -> int:
-    Parser(
-        prog="despina doctor", description="Check what Despina needs. The status is 1 if it cannot serve."
-    ).parse_args(arguments)
+    parser = Parser(prog="despina doctor", description="Check what Despina needs. The status is 1 if it cannot serve.")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="plan for this chat model (default: compose's)")
+    parser.add_argument("--gpu-memory", type=size, metavar="SIZE", help="plan for such a GPU (default: this one)")
+    options = parser.parse_args(arguments)
     found = find_driver()
+    if options.model and not (options.gpu_memory or found.gpus):
+        raise SetupError("There is no GPU to plan for; state one, as in --gpu-memory 24G.")
     checks: dict[str, Callable[[], Finding]] = {
         "Python": python,
         "Triton": triton,
@@ -131,7 +132,22 @@ def doctor(arguments: list[str]) -> int:
             finding = Finding("fault", cause, remedy[:1].upper() + remedy[1:])
         print(f"{finding.level:6}{name:15}{finding.found}" + (f"\n{'':21}{finding.remedy}" if finding.remedy else ""))
         has_fault |= finding.level == "fault"
+    if not has_fault and (options.gpu_memory or found.gpus):  # The plan imports what may be broken.
+        _print_plan(found, options.gpu_memory, options.model)
     return int(has_fault)
+
+
+def _print_plan(found: Driver, stated_bytes: int | None, model: str | None) -> None:
+    from despina_tools.commands.doctor_plan import describe_plan
+    from despina_tools.supervisor.model_store import free_gpu_bytes
+
+    capacity = stated_bytes or asyncio.run(free_gpu_bytes("cuda:0"))
+    card = "a GPU" if stated_bytes else f"the {found.gpus[0].name}"
+    print(f"\nThe plan for {card} with {capacity / 2**30:.1f} GiB free:", *describe_plan(capacity, model), sep="\n")
+
+
+def _sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
 
 
 def _room(folder: Path, least: int, remedy: str) -> Finding:

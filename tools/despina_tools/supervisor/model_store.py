@@ -1,4 +1,4 @@
-"""The models that may be loaded: each is downloaded and built once, and told its share of a GPU before it loads.
+"""The models that may be loaded: each is downloaded and built once, which shows the memory that it takes.
 
 Checkpoints are recognised, downloaded and built outside Triton, where the operator sees the progress. For that this
 module runs as a child process, so that Ctrl-C ends the work at once and its imports do not stay in memory.
@@ -7,13 +7,17 @@ module runs as a child process, so that Ctrl-C ends the work at once and its imp
 import asyncio
 import json
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from despina_backends import registry
 from despina_backends.core.disk_cache import cache_home, held, hold, prune
-from despina_backends.core.kind import Prepared
+from despina_backends.core.kind import KVPool, Prepared
+from despina_backends.llm.kind import GENERATE
+from despina_backends.runtime import cuda_context
+from despina_tools.supervisor.gpu_plan import Tenant
 from despina_tools.supervisor.processes import child, lines_of
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import SetupError
@@ -28,7 +32,9 @@ _STAGE_BYTES = 100 << 20
 
 
 class ModelStore:
-    def __init__(self, repository: "Repository") -> None:
+    def __init__(self, repository: "Repository", gpu_memory: int | None = None) -> None:
+        """`gpu_memory` is the most that all models may take of each GPU."""
+        self._gpu_memory = gpu_memory
         self._repository = repository
         self.models = {model.ensemble: model for model in repository.served_models()}
         self._prepared: dict[str, Prepared] = {}
@@ -54,44 +60,58 @@ class ModelStore:
 
     def work_bytes(self, ensemble: str) -> int:
         """What a loaded model takes of the host's memory only while it works."""
-        return 0 if self._prepared[ensemble].gpu_bytes else self._kind(self.models[ensemble]).work_bytes
+        return 0 if self._prepared[ensemble].gpu_bytes.keys() - {"cpu"} else self._kind(ensemble).work_bytes
 
-    def share_gpu(self, model: ServedModel) -> None:
-        """A KV cache takes what is free of its GPU. Just before it loads, tell it what to leave for other models."""
-        for stage in filter(_has_kv_cache, self._repository.stages_of(model.ensemble)):
-            if not self._stages_on(device := _device_of(stage), model):
-                continue
-            others = [other for other in self.models.values() if other is not model and self._stages_on(device, other)]
-            unloaded = [other for other in others if other.state != "loaded"]
-            # Its own work counts twice, since its vision encoder may load after it.
-            reserve = sum(self._kind(each).work_bytes for each in (model, model, *others))
-            reserve += sum(self._gpu_bytes(device, other) for other in unloaded)
-            num_caches = 1 + sum(any(map(_has_kv_cache, self._stages_on(device, other))) for other in unloaded)
-            stage.set("gpu_reserve_mb", str(reserve >> 20))
-            stage.set("gpu_sharers", str(num_caches))
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether a model may have to leave a GPU."""
+        return len(self.models) > 1 and any(map(self.gpus, self.models))
 
-    def _stages_on(self, device: str, model: ServedModel) -> list["Entry"]:
-        """None, if preparing the model showed that it does not use the device."""
-        if (prepared := self._prepared.get(model.ensemble)) and device not in prepared.gpu_bytes:
-            return []
-        return [stage for stage in self._repository.stages_of(model.ensemble) if _device_of(stage) == device]
+    def gpus(self, ensemble: str) -> dict[str, int]:
+        """What a prepared model takes of each. With a stated size, the CPU counts as one where it runs a GPU's path."""
+        sizes = self._prepared.get(ensemble, Prepared()).gpu_bytes
+        return {device: size for device, size in sizes.items() if device != "cpu" or self._gpu_memory}
 
-    def _gpu_bytes(self, device: str, model: ServedModel) -> int:
-        prepared = self._prepared.get(model.ensemble)
-        return prepared.gpu_bytes[device] if prepared else self._kind(model).gpu_estimate_bytes
+    def sharers(self, device: str) -> list[str]:
+        """The models that use it or, until they are prepared, that may."""
 
-    def _kind(self, model: ServedModel) -> registry.Kind:
-        return self._repository.entries[model.ensemble].kind
+        def devices(name: str) -> Iterable[str]:
+            return self.gpus(name) if name in self._prepared else map(_device_of, self._repository.stages_of(name))
 
+        return [name for name in self.models if device in devices(name)]
 
-def _has_kv_cache(stage: "Entry") -> bool:
-    return stage.has_option("gpu_sharers")
+    def tenant(self, ensemble: str, device: str) -> Tenant:
+        kind, pool = self._kind(ensemble), self.kv_pool(ensemble)
+        size = self.gpus(ensemble).get(device, kind.gpu_estimate_bytes) + kind.work_bytes
+        return Tenant(ensemble, size, pool if pool.device == device else KVPool())
+
+    def kv_pool(self, ensemble: str) -> KVPool:
+        return self._prepared.get(ensemble, Prepared()).kv_pool or KVPool()
+
+    def size_kv_cache(self, ensemble: str, size: int) -> None:
+        for stage in self._repository.stages_of(ensemble):
+            if stage.spec is GENERATE:
+                stage.set("kv_cache_mb", str(size >> 20))
+
+    async def free_bytes(self, device: str) -> int:
+        """At most the stated size."""
+        stated = self._gpu_memory or sys.maxsize
+        return stated if device == "cpu" else min(stated, await free_gpu_bytes(device))
+
+    def _kind(self, ensemble: str) -> registry.Kind:
+        return self._repository.entries[ensemble].kind
 
 
 def _device_of(stage: "Entry") -> str:
     """If there is a GPU."""
-    named = stage.get("device") if stage.has_option("device") else "cpu"
-    return "cuda:0" if named in ("", "auto", "cuda") else named
+    if not stage.has_option("device"):
+        return ""
+    return "cuda:0" if (named := stage.get("device")) in ("", "auto", "cuda") else named
+
+
+async def free_gpu_bytes(device: str) -> int:
+    """A child asks, since that takes a CUDA context, which would stay."""
+    return int(await _last_line(cuda_context.__name__, device.partition(":")[2], f"Measuring {device}"))
 
 
 async def find_kind(source: str) -> registry.Kind:
@@ -112,8 +132,13 @@ def _renew_cache_locks(names: list[str]) -> None:
 
 
 async def _in_child(source: str, *arguments: object) -> str:
-    """Returns the child's last line, which is its answer or its error. A source alone is only recognised."""
-    command = [sys.executable, "-P", "-m", __name__, json.dumps([source, *arguments])]
+    """A source alone is only recognised."""
+    return await _last_line(__name__, json.dumps([source, *arguments]), f"Preparing '{source}'")
+
+
+async def _last_line(module: str, argument: str, work: str) -> str:
+    """Of a child process. It is its answer or its error."""
+    command = [sys.executable, "-P", "-m", module, argument]
     pipe = asyncio.subprocess.PIPE
     draws_progress = sys.stderr.isatty() and not is_json()  # A terminal that was closed is no longer one.
     async with child(*command, stdout=pipe, stderr=None if draws_progress else pipe) as process:
@@ -121,7 +146,7 @@ async def _in_child(source: str, *arguments: object) -> str:
         output, _, _ = await asyncio.gather(process.stdout.read(), _relay(process.stderr), process.wait())
     answer = output.decode(errors="replace").strip().rpartition("\n")[2]
     if process.returncode:
-        raise SetupError(answer or f"Preparing '{source}' ended with status {process.returncode}.")
+        raise SetupError(answer or f"{work} ended with status {process.returncode}.")
     return answer
 
 

@@ -1,4 +1,4 @@
-"""Load models when requests lease them, and unload idle ones to keep within the memory budget."""
+"""Load models when requests lease them, and unload idle ones to keep within the memory budget and the GPUs."""
 
 import asyncio
 import time
@@ -7,9 +7,11 @@ from typing import NoReturn
 
 from despina_backends.core.machine import free_memory, usable_memory
 from despina_backends.core.sharing import Roster
+from despina_tools.supervisor.gpu_sharing import GpuSharing
+from despina_tools.supervisor.leases import Leases
 from despina_tools.supervisor.loader import Loader
 from despina_tools.supervisor.model_store import ModelStore
-from despina_wire.catalogue import LEASE_SECONDS, Lease, ServedModel
+from despina_wire.catalogue import Lease, ServedModel
 from despina_wire.errors import RequestError, SetupError, unavailable
 from despina_wire.logs import log
 
@@ -19,26 +21,7 @@ _ROOM_WAIT_SECONDS = 30
 _SHRINK_SECONDS = 1
 """How long KV caches are given to drop their idle prefixes."""
 _FAILED_RETRY_SECONDS = 10
-
-
-class Leases:
-    """Which models are in use, and when each was last used."""
-
-    def __init__(self) -> None:
-        self._open: dict[str, tuple[list[str], float]] = {}
-        self._last_used: dict[str, float] = {}
-
-    def record(self, lease: Lease, now: float) -> None:
-        held, _ = self._open.pop(lease.id, ([], 0))
-        self._last_used |= dict.fromkeys([*held, *lease.ensembles], now)
-        if lease.ensembles:
-            self._open[lease.id] = (lease.ensembles, now + LEASE_SECONDS)
-
-    def idle(self, ensembles: list[str], now: float) -> list[str]:
-        """Those that no lease holds, the least recently used first."""
-        self._open = {key: lease for key, lease in self._open.items() if lease[1] > now}
-        held = {name for names, _ in self._open.values() for name in names}
-        return sorted((name for name in ensembles if name not in held), key=lambda name: self._last_used.get(name, 0))
+_GROW_SECONDS = 2
 
 
 class Residency:
@@ -49,6 +32,7 @@ class Residency:
         self._store = store
         self._budget = budget_bytes
         self._leases = Leases()
+        self._gpus = GpuSharing(store, self._leases, self._evict, self._bring_back)
         self._lock = asyncio.Lock()
         """Held while anything loads or unloads, so that memory is counted once."""
         self._joined: dict[tuple[str, ...], str] = {}
@@ -58,30 +42,38 @@ class Residency:
         """The cause, and until when it is the answer."""
         self._dead: set[str] = set()
         """Models with a dead stage. Only `reload` brings them back."""
+        self._is_closed = False
 
     def grant(self, lease: Lease) -> str:
         """The ensemble for the lease, or nothing yet. It never waits: loading goes on in the background."""
         names = tuple(lease.ensembles)
         if len(set(names)) < len(names) or not self._store.models.keys() >= set(names):
             raise RequestError("A lease names ensembles that are served, each once.")
-        self._leases.record(lease, time.monotonic())
-        missing = [name for name in names if self._store.models[name].state != "loaded"]
+        record = self._leases.record(lease, time.monotonic())
+        if missing := [name for name in names if self._store.models[name].state != "loaded"]:
+            self._gpus.require_room_for_all(names)
         for name in missing:
             self._start((name,))
-        if missing or len(names) < 2:
-            return "" if missing or not names else names[0]
-        if names not in self._joined:
+        if missing or not names or (self._gpus.draining.intersection(names) and not record.is_granted):
+            return ""
+        if names[1:] and names not in self._joined:
             self._start(names)
-        return self._joined.get(names, "")
+            return ""
+        record.is_granted = True
+        return self._joined.get(names, names[0])
 
     async def load(self, model: ServedModel) -> None:
         """A model that only found no room has not failed, so the server stays ready."""
         model.state = "restarting" if model.state == "restarting" else "loading"
         try:
             needed = await self._store.prepare(model)
-            give_up = time.monotonic() + _ROOM_WAIT_SECONDS * bool(self._loaded())
-            while not await self._load_if_room(model, needed) and time.monotonic() < give_up:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
+            async with self._gpus.room_for(model) as has_room:
+                if not has_room:
+                    model.state, model.failure = "unloaded", ""
+                    return
+                give_up = time.monotonic() + _ROOM_WAIT_SECONDS * bool(self._loaded())
+                while not await self._load_if_room(model, needed) and time.monotonic() < give_up:  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
         except (SetupError, RequestError, OSError) as error:
             model.state, model.failure = "failed", str(error)
             raise SetupError(str(error)) from None
@@ -131,8 +123,15 @@ class Residency:
             async with self._lock:
                 await self._make_room(0, spare=1)
 
+    async def grow_kv_caches(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_GROW_SECONDS)
+            for model in self._store.models.values():
+                await self._gpus.grow(model)
+
     async def close(self) -> None:
         tasks = list(self._tasks.values())
+        self._is_closed = True
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -147,6 +146,11 @@ class Residency:
             raise unavailable(failure)
         if names not in self._tasks:
             self._tasks[names] = asyncio.create_task(self._load_or_join(names))
+
+    def _bring_back(self, name: str) -> None:
+        if not self._is_closed:
+            with suppress(RequestError):  # It has died meanwhile, and recovery loads it.
+                self._start((name,))
 
     async def _load_or_join(self, names: tuple[str, ...]) -> None:
         try:
@@ -182,7 +186,6 @@ class Residency:
             return has_room
 
     async def _load_stages(self, model: ServedModel) -> None:
-        self._store.share_gpu(model)
         await self._loader.load(model.ensemble, model.id)
         try:
             description = await self._loader.describe(model.ensemble)
@@ -215,6 +218,13 @@ class Residency:
             await self._unload(evicted)
             self._write_roster(needed)
         return True
+
+    async def _evict(self, model: ServedModel) -> None:
+        async with self._lock:
+            if model.state == "loaded":
+                model.state, model.loads = "unloaded", []
+                await self._unload(model)
+                self._write_roster()
 
     async def _unload(self, model: ServedModel, *, is_broken: bool = False) -> None:
         for names in [names for names in self._joined if model.ensemble in names]:

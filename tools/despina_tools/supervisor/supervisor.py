@@ -56,6 +56,7 @@ class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._repository = Repository(settings.model_repository or default_repository())
+        self._store: ModelStore | None = None
         self._models: list[ServedModel] = []
         self._num_reports: Counter[str] = Counter()
         """Of each stage's queue, which are also its heartbeat."""
@@ -72,7 +73,7 @@ class Supervisor:
         """Serve until cancelled. Only a fault of the first start is raised."""
         kinds = [await find_kind(source) for source in self._settings.models]
         adapt_repository(self._repository, self._settings, kinds)
-        store = ModelStore(self._repository)
+        self._store = store = ModelStore(self._repository, self._settings.gpu_memory)
         self._models = list(store.models.values())
         for model in self._models:
             if model.loads_at_start:
@@ -149,8 +150,8 @@ class Supervisor:
         return "" if self._loader and await self._loader.triton.client.is_live() else "Triton does not answer."
 
     def _catalogue(self) -> Catalogue:
-        has_started, may_unload = self._residency is not None, bool(self._settings.memory_budget)
-        return Catalogue(self._models, has_started, may_unload, is_draining=self._is_draining)
+        may_unload = bool(self._settings.memory_budget or (self._store and self._store.shares_gpus))
+        return Catalogue(self._models, self._residency is not None, may_unload, is_draining=self._is_draining)
 
     @asynccontextmanager
     async def _workspace(self) -> AsyncIterator[Path]:
@@ -184,6 +185,7 @@ class Supervisor:
                             await (residency.load_or_report if self.started.is_set() else residency.load)(model)
                     tasks.create_task(residency.retry_failed_models())
                     tasks.create_task(residency.keep_within_budget())
+                    tasks.create_task(residency.grow_kv_caches())
                     self._residency, triton.shows_log = residency, True
                     self.started.set()
                     await Recovery(loader, residency, self._models, watchdog).watch(tasks)
