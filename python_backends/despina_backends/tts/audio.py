@@ -33,25 +33,50 @@ def silence(seconds: float) -> Samples:
 
 def change_speed(samples: NDArray[np.float32], rate: int, speed: float) -> Samples:
     """Keep the pitch. Piper's own `length_scale` rounds each phoneme up, so it cannot reach a high speed."""
-    length = round(len(samples) * SAMPLE_RATE / rate / speed)
-    # One atempo slows to a half at most, and skips samples above double.
-    tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
-    graph = av.filter.Graph()
-    graph.threads = 1
-    graph.link_nodes(
-        graph.add_abuffer(format="flt", sample_rate=rate, layout="mono", time_base=Fraction(1, rate)),
-        *(graph.add("atempo", f"{tempo:f}") for tempo in tempos),
-        graph.add("aformat", f"sample_fmts=s16:sample_rates={SAMPLE_RATE}"),
-        graph.add("abuffersink"),
-    ).configure()
-    # atempo loses the end of its input.
-    graph.push(_frame(np.pad(samples, (0, int(rate * _STRETCH_TAIL_SECONDS))), "flt", rate, 0))
-    graph.push(None)
-    parts: list[Any] = []
-    with suppress(av.EOFError):
-        while True:
-            parts.append(graph.pull().to_ndarray()[0])
-    return np.asarray(np.concatenate(parts)[:length], np.int16)
+    changer = SpeedChanger(rate, speed)
+    return np.concatenate([changer.write(samples), changer.close()])
+
+
+class SpeedChanger:
+    """For a sound that comes in pieces. Each call returns its next samples, at the same pitch and at `SAMPLE_RATE`."""
+
+    def __init__(self, rate: int, speed: float) -> None:
+        self._rate, self._speed = rate, speed
+        self._num_in = self._num_out = 0
+        self._held = silence(0)
+        # One atempo slows to a half at most, and skips samples above double.
+        tempos = [] if speed == 1 else [speed] if 0.5 <= speed <= 2 else [speed**0.5] * 2
+        graph = self._graph = av.filter.Graph()
+        graph.threads = 1
+        graph.link_nodes(
+            graph.add_abuffer(format="flt", sample_rate=rate, layout="mono", time_base=Fraction(1, rate)),
+            *(graph.add("atempo", f"{tempo:f}") for tempo in tempos),
+            graph.add("aformat", f"sample_fmts=s16:sample_rates={SAMPLE_RATE}"),
+            graph.add("abuffersink"),
+        ).configure()
+
+    def write(self, samples: NDArray[np.float32]) -> Samples:
+        if len(samples):
+            self._graph.push(_frame(samples, "flt", self._rate, self._num_in))
+        self._num_in += len(samples)
+        return self._pull()
+
+    def close(self) -> Samples:
+        tail = np.zeros(int(self._rate * _STRETCH_TAIL_SECONDS), np.float32)  # atempo loses the end of its input.
+        self._graph.push(_frame(tail, "flt", self._rate, self._num_in))
+        self._graph.push(None)
+        return self._pull()
+
+    def _pull(self) -> Samples:
+        """No more than the input so far stands for."""
+        parts: list[Any] = [self._held]
+        with suppress(av.EOFError, av.BlockingIOError):
+            while True:
+                parts.append(self._graph.pull().to_ndarray()[0])
+        length = round(self._num_in * SAMPLE_RATE / self._rate / self._speed)
+        samples, self._held = np.split(np.concatenate(parts), [length - self._num_out])
+        self._num_out += len(samples)
+        return samples
 
 
 class AudioEncoder:

@@ -1,24 +1,23 @@
 """The speech of one text or one chat reply: a track for each choice, and the events that go out for them."""
 
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from msgspec.structs import replace
 
 from despina_backends.core.engine import Job
-from despina_backends.tts.audio import AudioEncoder, change_speed, silence
-from despina_backends.tts.text.markdown import MarkdownStripper
-from despina_backends.tts.text.phrases import PhraseSplitter
-from despina_backends.tts.text.scripts import Refusal, ScriptCheck
-from despina_backends.tts.voice import Voice
-from despina_wire.errors import logged_failure
+from despina_backends.tts.audio import AudioEncoder, silence
+from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Accepted, Delta, Done, Event, Failed, StageReport, Usage
-from despina_wire.tts import SAMPLE_RATE, AudioChunk, SpeechParams, SpokenReply
+from despina_wire.tts import SAMPLE_RATE, AudioChunk, Codes, SpeechParams, SpokenReply
 
-_PAUSE_SECONDS = 0.2
+PAUSE_SECONDS = 0.2
 """After a sentence. It is also a text's whole audio if it has nothing to say, since an empty file may not open."""
 _LEAD_SECONDS = 6.0
 """Enough buffered audio to cover the longest run of the graph, with a large voice on busy cores."""
@@ -27,83 +26,61 @@ Step = list[Event]
 """What one advance of a track's work gives."""
 
 
-class Track:
-    """One choice's speech. `add`, `flush` and `end` only queue iterators, which the synthesis thread advances."""
+class Track(ABC):
+    """One choice's speech. Its public methods only queue iterators, which the synthesis thread advances."""
 
-    def __init__(
-        self,
-        speech: SpeechParams,
-        voice: Future[Voice],
-        speaker: int | None,
-        refusal: Refusal,
-        choice: int,
-        low_latency: bool,
-    ) -> None:
+    def __init__(self, speech: SpeechParams, choice: int) -> None:
         self.work: deque[Iterator[Step]] = deque()
-        self.num_characters = self.num_ids = self.num_frames = self.num_samples = 0
+        self.num_units = self.num_samples = 0
+        self.num_tokens_in = self.num_tokens_out = 0
+        """The usage, where no language model has counted."""
         self.has_words = False
         self._choice = choice
         self._speech = speech
-        self._voice = voice
-        self._speaker = speaker
-        self._phrases = PhraseSplitter(low_latency)
-        self._markdown = MarkdownStripper()
-        self._scripts = ScriptCheck(refusal)
-        self._unchecked: deque[str] = deque()
-        self._checked: deque[str] = deque()
-        """The phrases that are stripped and checked, and not yet synthesized."""
         self._is_whole = False
 
     def add(self, text: str) -> None:
-        self.num_characters += len(text)
         self.has_words |= bool(text.strip())
-        self._queue(self._phrases.add(text))
 
+    def add_codes(self, codes: Codes) -> None:
+        raise RequestError("This stage speaks text, and was given a talker's codes.")
+
+    @abstractmethod
     def flush(self) -> None:
-        self._queue(self._phrases.flush())
+        """Say what is held back, since no more of it may come for a while."""
 
     def end(self, then: list[Event]) -> None:
-        self.flush()
         self._is_whole = True
+        self.flush()
         self.work.append(self._close(then))
+
+    @abstractmethod
+    def _finish(self) -> Iterator[Step]:
+        """What must still be done before the file is closed."""
 
     @cached_property
     def _encoder(self) -> AudioEncoder:
         return AudioEncoder(self._speech.format)
 
-    def _queue(self, phrases: list[str]) -> None:
-        self._unchecked += phrases
-        self.work.extend(map(self._say, phrases))
-
-    def _check_ahead(self) -> None:
-        """All the text that has come is checked before more is said, so a whole text is refused before any audio."""
-        is_whole, scripts = self._is_whole, self._voice.result().scripts
-        while self._unchecked:
-            self._checked.append(self._markdown.strip(self._unchecked.popleft()))
-            self._scripts.add(self._checked[-1], scripts)
-        self._scripts.check(is_whole)
-
-    def _say(self, phrase: str) -> Iterator[Step]:
-        self._check_ahead()
-        voice, speed, transcript = self._voice.result(), self._speech.speed, phrase
-        for run in voice.synthesize(self._checked.popleft(), self._speaker):
-            data = self._encoder.write(change_speed(run.samples, voice.sample_rate, speed))
-            if run.ends_sentence or "\n" in phrase:
-                data += self._encoder.write(silence(_PAUSE_SECONDS / speed))
-            self.num_ids += run.num_ids
-            self.num_frames += run.num_frames
-            self.num_samples = self._encoder.num_samples
-            yield [AudioChunk(self._choice, data, transcript)]
-            transcript = ""
-        if transcript:
-            yield [AudioChunk(self._choice, b"", transcript)]
-
     def _close(self, then: list[Event]) -> Iterator[Step]:
-        self._check_ahead()
-        data = b"" if self.num_samples else self._encoder.write(silence(_PAUSE_SECONDS))
+        yield from self._finish()
+        data = b"" if self.num_samples else self._encoder.write(silence(PAUSE_SECONDS))
         self.num_samples = self._encoder.num_samples
         data += self._encoder.close()
         yield [AudioChunk(self._choice, data, is_last=True, header=self._encoder.header()), *then]
+
+
+@dataclass(frozen=True)
+class Synthesizer:
+    """What makes one stream's sound."""
+
+    stage: str
+    unit: str
+    """Of `Track.num_units`, which counts what the stage takes in."""
+    new_track: Callable[[int, bool], Track]
+    """Given the choice, and whether its first sound should come early."""
+    voice: Future[Any]
+    """It may still be loading."""
 
 
 class SpeechStream:
@@ -113,15 +90,13 @@ class SpeechStream:
     and only while there is work: if Triton drops the reply, no batch comes again that could close it.
     """
 
-    def __init__(
-        self, owner: str, speech: SpeechParams, voice: Future[Voice], speaker: int | None, refusal: Refusal
-    ) -> None:
+    def __init__(self, owner: str, synthesizer: Synthesizer) -> None:
         self.owner = owner
-        self.voice = voice
+        self.voice = synthesizer.voice
         self.has_ended = False
         self.due_at = time.monotonic()
         """When a listener would run out of audio."""
-        self._new_track = partial(Track, speech, voice, speaker, refusal)
+        self._synthesizer = synthesizer
         self._tracks: dict[int, Track] = {}
         self._job: Job | None = None
         self._outgoing: list[Event] = []
@@ -130,7 +105,7 @@ class SpeechStream:
 
     def say(self, text: str, job: Job) -> None:
         """A whole text."""
-        track = self._tracks[0] = self._new_track(0, low_latency=False)
+        track = self._tracks[0] = self._synthesizer.new_track(0, False)
         track.add(text)
         track.end([])
         self._job, self._outgoing, self._done = job, [Accepted()], Done()
@@ -150,6 +125,12 @@ class SpeechStream:
                     self._done = event
                 case Delta():
                     self._add_delta(event)
+                case Codes():
+                    try:
+                        self._track_of(event.choice).add_codes(event)
+                    except RequestError as error:
+                        self.fail(error.event)
+                        return
                 case _ if not isinstance(event, SpokenReply):
                     self._outgoing.append(event)
         self.send()
@@ -201,11 +182,14 @@ class SpeechStream:
             self._job.close()
             self._job = None
 
+    def _track_of(self, choice: int) -> Track:
+        if choice not in self._tracks:
+            self._tracks[choice] = self._synthesizer.new_track(choice, True)
+        return self._tracks[choice]
+
     def _add_delta(self, delta: Delta) -> None:
         """Its text goes on at once, and only its finish waits for the audio."""
-        if delta.choice not in self._tracks:
-            self._tracks[delta.choice] = self._new_track(delta.choice, low_latency=True)
-        track = self._tracks[delta.choice]
+        track = self._track_of(delta.choice)
         track.add(delta.text)
         if delta.calls and track.has_words:
             track.flush()
@@ -217,11 +201,12 @@ class SpeechStream:
         track.end([Delta(delta.choice, finish_reason=delta.finish_reason, stop_reason=delta.stop_reason)])
 
     def _totals(self, done: Done) -> Done:
-        """Where no language model has counted, the tokens are phoneme ids in and frames of audio out."""
         tracks, time_ms = self._tracks.values(), self._seconds * 1000
-        num_characters, num_samples = sum(t.num_characters for t in tracks), sum(t.num_samples for t in tracks)
-        usage = Usage(sum(t.num_ids for t in tracks), 0, sum(t.num_frames for t in tracks), 0.0, 0.0, time_ms)
-        report = StageReport("speak", time_ms, num_characters, "characters", num_samples, "samples")
+        num_units, num_samples = sum(t.num_units for t in tracks), sum(t.num_samples for t in tracks)
+        usage = Usage(sum(t.num_tokens_in for t in tracks), 0, sum(t.num_tokens_out for t in tracks), 0.0, 0.0, time_ms)
+        report = StageReport(
+            self._synthesizer.stage, time_ms, num_units, self._synthesizer.unit, num_samples, "samples"
+        )
         return Done(done.usage or usage, [*done.stages, report])
 
     def _end(self) -> None:

@@ -5,9 +5,10 @@ import threading
 import pytest
 
 from despina_backends.core.engine import CANCELLED, Job
-from despina_backends.tts import engine as engine_module
-from despina_backends.tts.engine import ReplyBatch, TTSEngine
+from despina_backends.tts import scheduler
+from despina_backends.tts.engine import TTSEngine
 from despina_backends.tts.kind import SpeakOptions
+from despina_backends.tts.scheduler import ReplyBatch
 from despina_backends.tts.voice import MAX_PHONEMES, Voice
 from despina_wire.errors import RequestError
 from despina_wire.events import Accepted, CallDelta, Delta, Done, Failed
@@ -157,7 +158,7 @@ def test_the_batches_of_a_refused_reply_are_dropped(rig):
 def test_a_reply_that_triton_dropped_holds_no_request_and_is_forgotten(rig, monkeypatch):
     rig.batch(Accepted(), Delta(0, "Well, I"))
     rig.finish()
-    monkeypatch.setattr(engine_module, "_ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_ABANDONED_SECONDS", 0)
     other_voice = rig.say("Hi.", voice="zumbão")
     rig.finish()
     assert isinstance(other_voice.events[-1], Done)
