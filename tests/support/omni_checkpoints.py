@@ -172,7 +172,7 @@ def write_tiny_omni(family, folder, talker=True, overrides=None, dtype=torch.flo
     _randomize_thinker(model.thinker)
     if talker:
         _randomize_talker(family, model.talker)
-        _randomize_vocoder(family, model)
+        randomize_vocoder(family, model)
     model.to(dtype).save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text(), object_hook=_as_published)
     if family == "qwen2_5_omni":
@@ -245,22 +245,36 @@ def _randomize_talker(family, talker):
 
 
 @torch.no_grad()
-def _randomize_vocoder(family, model):
-    """As it starts, its waveform is about 1e-7."""
+def randomize_vocoder(family, model):
+    """As it starts, its waveform is about 1e-7. With large biases it would be a hum, whatever the codes."""
+    vocoder = model.code2wav if family == "qwen3_omni_moe" else model.token2wav
+    _randomize(vocoder, gain=1)
+    for name, module in vocoder.named_modules():
+        if isinstance(module, torch.nn.ConvTranspose1d):
+            inputs, _, taps = module.weight.shape
+            module.weight.normal_(std=(module.stride[0] / (inputs * taps)) ** 0.5)
+        if isinstance(module, torch.nn.Conv1d | torch.nn.ConvTranspose1d) and module.bias is not None:
+            module.bias *= 0.1
+        if ".conv2.conv" in name or ".convs2." in name:  # The ends of residual branches.
+            module.weight *= 0.3
+        if hasattr(module, "beta"):
+            module.beta += 1
     if family == "qwen3_omni_moe":
-        _randomize(model.code2wav, gain=0.7)
-        model.code2wav.decoder[-1].conv.weight *= 0.1
-        model.code2wav.decoder[-1].conv.bias.zero_()
-    else:
-        _randomize(model.token2wav, gain=0.7)
-        model.token2wav.code2wav_bigvgan_model.conv_post.weight *= 0.1
+        vocoder.decoder[-1].conv.weight *= 0.1
+        return
+    dit, bigvgan = vocoder.code2wav_dit_model, vocoder.code2wav_bigvgan_model
+    dit.text_embed.codec_embed.weight *= 3
+    dit.proj_out.weight *= 2
+    dit.proj_out.bias -= 4.3  # The middle of the range of log-mels that BigVGAN reads.
+    bigvgan.conv_pre.weight *= 2
+    bigvgan.conv_post.weight *= 0.1
 
 
 def _write_speakers(dit, folder):
     speakers = {
         name: {
             "bos_token": _VOCAB_SIZE - 1 - index,
-            "cond": torch.randn(1, dit.enc_emb_dim),
+            "cond": 4 * torch.randn(1, dit.enc_emb_dim),
             "ref_mel": torch.randn(1, 40, dit.mel_dim),
         }
         for index, name in enumerate(SPEAKERS["qwen2_5_omni"])

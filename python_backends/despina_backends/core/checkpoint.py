@@ -25,6 +25,8 @@ _FILES = [
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 ]
 _PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+SPEAKERS_FILE = "spk_dict.pt"
+"""Qwen2.5-Omni's voices."""
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _SENTENCEPIECE = ["sentencepiece.bpe.model", "vocab.json"]
 _BYTE_PAIRS = ["vocab.json", "merges.txt"]
@@ -151,6 +153,8 @@ def _download(model_id: str) -> Checkpoint:
         checkpoint = fetch(_PROCESSOR_FILES)
     if checkpoint.is_encoder_decoder():
         checkpoint = fetch(_SENTENCEPIECE)
+    if "token2wav_config" in checkpoint.read("config.json"):
+        checkpoint = fetch([SPEAKERS_FILE])
     elif not (checkpoint.folder / "tokenizer.json").is_file():
         checkpoint = fetch(_BYTE_PAIRS)
     if "added_tokens_decoder" not in checkpoint.read("tokenizer_config.json"):

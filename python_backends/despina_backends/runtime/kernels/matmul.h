@@ -148,8 +148,9 @@ INLINE void store_totals(int count, const Product *product, int64_t panel, int64
         }                                                                                \
     }
 
-/* The 8-bit matmul's two tasks for a panel. */
+/* The 8-bit matmul's two tasks for a panel, and the one that chooses between them. */
 void multiply_int8_panel(void *product, size_t panel);
 void multiply_int8_panel_amx(void *product, size_t panel);
+void multiply_int8_panel_by_either(void *product, size_t panel);
 /* Whether this process may use AMX, and it gives the same bits as the vector code. */
 int has_amx(void);

@@ -63,11 +63,11 @@ DEFINE_PANEL_TASK(multiply_panel, multiply_tile)
 
 void multiply_int8_panel(void *product, size_t panel) { multiply_panel(product, panel); }
 
-static void multiply_panel_by_either(void *product, size_t panel) {
+void multiply_int8_panel_by_either(void *product, size_t panel) {
 #ifdef __AMX_INT8__
     if (((Product *)product)->rows >= AMX_ROWS && has_amx()) return multiply_int8_panel_amx(product, panel);
 #endif
     multiply_panel(product, panel);
 }
 
-MATMULS("Int8", rotate_and_round, multiply_panel_by_either)
+MATMULS("Int8", rotate_and_round, multiply_int8_panel_by_either)

@@ -88,8 +88,8 @@ void in_parallel(const Call *call, void (*task)(void *, size_t), void *shared, s
 }
 
 void *scratch(Use use, size_t bytes) {
-    static _Thread_local void *memory[2];
-    static _Thread_local size_t size[2];
+    static _Thread_local void *memory[NUM_USES];
+    static _Thread_local size_t size[NUM_USES];
     if (bytes > size[use]) {
         free(memory[use]);
         size[use] = 2 * (bytes + 63) / 64 * 64;

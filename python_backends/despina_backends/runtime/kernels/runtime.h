@@ -24,7 +24,7 @@ void in_parallel(const Call *call, void (*task)(void *shared, size_t index), voi
 int num_threads(void);
 
 /* At least this many bytes, aligned to a cache line, that are this thread's until it asks for the same use. Or NULL. */
-typedef enum { OF_CALL, OF_TASK } Use;
+typedef enum { OF_CALL, OF_TASK, OF_STRIPE, NUM_USES } Use;
 void *scratch(Use use, size_t bytes);
 
 enum { FLOAT = 1, UINT8 = 2, UINT16 = 4, INT32 = 6, INT64 = 7 };

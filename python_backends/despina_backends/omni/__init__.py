@@ -1,0 +1,1 @@
+"""Omni models: one checkpoint that hears and sees, writes, and may speak."""
