@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from despina_backends.core.engine import Job, RawRequest, StepEngine, WorkerPool
 from despina_backends.core.fairness import FairClock, Flow
-from despina_wire.errors import logged_failure
+from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Accepted, Done, Event, StageReport, Usage
 from despina_wire.packing import Packed
 
@@ -111,17 +111,23 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
         self._mark_running(batch)
         try:
             outputs = self._run([state.sequences[index] for state, taken in batch.items() for index in taken])
-            if not np.isfinite(outputs).all():
-                raise FloatingPointError("The graph gave a number that is not finite.")
             rows = iter(outputs)
-            results = {state: [state.to_event(index, next(rows)) for index in taken] for state, taken in batch.items()}
+            results = {state: self._events(state, {at: next(rows) for at in taken}) for state, taken in batch.items()}
         except Exception as error:
             failed = logged_failure(error)
             for state in batch:
                 self._deliver(state, [failed])
             return
         for state, events in results.items():
-            self._deliver(state, events if state.waiting else [*events, state.done(self.stage_name, self.output_unit)])
+            self._deliver(state, events)
+
+    def _events(self, state: _BatchState, rows: dict[int, Outputs]) -> list[Event]:
+        """A row that is not finite fails its own request, and none of the others in the batch."""
+        for index, row in rows.items():
+            if not np.isfinite(row).all():
+                return [RequestError(f"The model's result for input {index} is not finite.", status=422).event]
+        events = [state.to_event(index, row) for index, row in rows.items()]
+        return events if state.waiting else [*events, state.done(self.stage_name, self.output_unit)]
 
     def _schedule(self) -> dict[_BatchState, list[int]]:
         """The indices of each request's sequences that go into the next batch."""

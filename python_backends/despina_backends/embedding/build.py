@@ -20,7 +20,6 @@ from despina_backends.runtime.emit.standard import Sample, finish_export
 from despina_backends.runtime.emit.torch_io import trace_graph
 from despina_backends.runtime.spec import GRAPH_FILE, Profile, write_shape
 
-_WITH_DECODERS = ("t5", "mt5", "umt5")
 _PROBE_LENGTHS = (160, 13, 1)
 """The first is past the narrowest windows of local attention."""
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.03}
@@ -92,8 +91,7 @@ def _encoder(config: EmbeddingConfig) -> Any:
     model_config = config.checkpoint.read("config.json")
     if "AutoModel" in model_config.get("auto_map", {}):
         raise ValueError("it brings code of its own, which is never run")
-    has_decoder = model_config.get("model_type") in _WITH_DECODERS
-    model, report = (transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel).from_pretrained(
+    model, report = (transformers.AutoModelForTextEncoding if config.is_t5 else transformers.AutoModel).from_pretrained(
         config.checkpoint.folder,
         dtype=torch.float32,
         attn_implementation="eager",

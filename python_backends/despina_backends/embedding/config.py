@@ -66,6 +66,11 @@ class EmbeddingConfig:
     layers: list[Layer]
     kept_dimensions: int | None
 
+    @property
+    def is_t5(self) -> bool:
+        """Its checkpoint may have a decoder too."""
+        return self.checkpoint.read("config.json").get("model_type") in ("t5", "mt5", "umt5")
+
     def digest(self) -> str:
         """Of the settings, the tokenizer and the layers that follow the encoder."""
         settings = [self.max_tokens, self.lowers_case, self.poolings, self.kept_dimensions]

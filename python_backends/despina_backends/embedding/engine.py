@@ -1,6 +1,6 @@
 """The embedding engine: tokenizes each request's texts, and reports the batching loop's outputs as vectors."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from despina_backends.embedding.config import MAX_BATCH_SIDE, EmbedderShape, loa
 from despina_backends.embedding.input_processor import EmbeddingInputProcessor, padded
 from despina_backends.embedding.kind import EmbedOptions, embedder_spec
 from despina_backends.llm.tokenizer import read_tokenizer
+from despina_backends.runtime.cpu import CpuSession, find_cpu_graph
 from despina_backends.runtime.graph import open_graph
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import read_shape
@@ -27,8 +28,12 @@ class EmbeddingEngine(BatchingEngine):
 
     def __init__(self, options: EmbedOptions) -> None:
         config = load_embedding_config(options.checkpoint)
-        self._graph = open_graph(embedder_spec(config), place(options, quantizes=False))
+        spec, placement = embedder_spec(config), place(options, quantizes=False)
+        self._graph = open_graph(spec, placement)
         self._runs_on = self._graph.report("embed")
+        self._reruns = self._runs_on.precision == "fp16" and not placement.demands_tensorrt
+        # It holds the weights a second time, so it opens only when a text overflows.
+        self._in_fp32 = cache(lambda: CpuSession(find_cpu_graph(spec), spec.cpu, placement))
         self._shape = shape = read_shape(self._graph.folder, EmbedderShape)
         tokenizer = read_tokenizer(self._graph.folder)
         context_length = min(shape.context_length, options.context_length)
@@ -62,7 +67,11 @@ class EmbeddingEngine(BatchingEngine):
         if self._graph.is_export:
             size = MAX_BATCH_SIDE if max(map(len, texts)) <= MAX_BATCH_SIDE else 1
         batches = (padded(texts[first : first + size], self._shape.pad_id) for first in range(0, len(texts), size))
-        return np.concatenate([vectors for inputs in batches for vectors in self._graph.run(inputs).values()])
+        vectors = np.concatenate([rows for inputs in batches for rows in self._graph.run(inputs).values()])
+        if self._reruns:
+            for index in np.flatnonzero(~np.isfinite(vectors).all(1)):
+                (vectors[index : index + 1],) = self._in_fp32().run(padded([texts[index]], self._shape.pad_id)).values()
+        return vectors
 
     def _embedded(self, dimensions: int, index: int, vector: Outputs) -> Embedded:
         kept = vector[:dimensions]

@@ -10,7 +10,7 @@ from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_backends.embedding.config import EmbeddingConfig, load_embedding_config
 from despina_backends.llm.kind import ContextLength
 from despina_backends.runtime.placement import place
-from despina_backends.runtime.spec import CpuSettings, GraphBuilder, GraphSpec
+from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
 
 DEFAULT_CONTEXT_LENGTH = 4096
 """Attention's scores take a gigabyte at this length, and four times that at twice the length."""
@@ -33,6 +33,8 @@ def embedder_spec(config: EmbeddingConfig) -> GraphSpec:
         weights=config.checkpoint.weight_files(),
         builder=partial(_builder, config),
         cpu=CpuSettings(libraries=("torch", "transformers"), is_fused=False),
+        # T5 clamps what overflows, so in half precision it would give a wrong vector with no sign of that.
+        export=ExportSettings(precisions=("fp32",)) if config.is_t5 else ExportSettings(),
     )
 
 
@@ -43,10 +45,14 @@ def _builder(config: EmbeddingConfig) -> GraphBuilder:
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
+    from despina_backends.runtime.cpu import find_cpu_graph
     from despina_backends.runtime.graph import prepare_graph
 
     placement = place(stage_options(source, parameters, "embed", EmbedOptions), quantizes=False)
-    return prepare_graph(embedder_spec(load_embedding_config(source)), placement)
+    spec = embedder_spec(load_embedding_config(source))
+    if placement.is_accelerated and placement.precision != "fp32" and not placement.demands_tensorrt:
+        find_cpu_graph(spec)  # A text that overflows runs on it, and no request should wait for a build.
+    return prepare_graph(spec, placement)
 
 
 EMBEDDINGS = ModelKind(

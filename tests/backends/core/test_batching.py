@@ -92,10 +92,16 @@ def test_a_cancelled_request_runs_no_further(engine):
     assert bulk.wait().code == "cancelled"
 
 
-def test_a_failed_batch_ends_only_its_own_requests(engine):
+def test_a_request_that_has_failed_holds_up_no_other(engine):
     poisoned, other = engine.start([POISON] * 9), engine.start([1])
     assert engine.finish(other) == [1]
-    assert poisoned.wait().status == 500
+    assert poisoned.wait().status == 422
+
+
+def test_a_row_that_is_not_finite_fails_no_other_request_of_its_batch(engine):
+    poisoned, other = engine.start([2, POISON]), engine.start([1])
+    assert engine.finish(other) == [1] and sorted(engine.batches[1]) == [1, 2, POISON]
+    assert poisoned.wait().status == 422 and "input 1 " in poisoned.wait().message
 
 
 def test_a_request_with_no_sequences_is_done_at_once(engine):
