@@ -33,7 +33,7 @@ KINDS_BY_NAME = {kind.name: kind for kind in KINDS}
 STAGES = {stage.name: stage for kind in KINDS for stage in kind.stages}
 
 
-def kind_of(source: str) -> Kind:
+def kind_of(source: str, *, reads_weights: bool = True) -> Kind:
     """Downloads only small files, and none for a model that was served before."""
     marker_files = ["config.json", *(name for kind in KINDS for name in kind.marker_files)]
     checkpoint = find_config(source, marker_files)
@@ -41,7 +41,8 @@ def kind_of(source: str) -> Kind:
     if "thinker_config" in config:
         raise SetupError(f"Cannot serve '{source}': one model that hears and speaks is not served; name one for each.")
     if kind := next((kind for kind in KINDS if kind.matches(checkpoint)), None):
-        _check_quantization(source, checkpoint, kind)
+        if reads_weights:
+            _check_quantization(source, checkpoint, kind)
         return kind
     if not config:
         raise SetupError(f"Cannot serve '{source}': it has no config.json and no {IMAGES.marker_files[0]}.")
@@ -73,7 +74,7 @@ def kind_for_jobs(jobs: Iterable[str]) -> Kind:
 
 def prepare(source: str, ensemble_jobs: list[str], parameters: dict[str, str]) -> Prepared:
     """Download and build a checkpoint, for an ensemble that does these jobs."""
-    kind = kind_of(source)
+    kind = kind_of(source, reads_weights=not parameters.get("generate.engine_url"))
     if kind is not kind_for_jobs(ensemble_jobs):
         cause = f"it belongs in an ensemble like '{kind.name}'"
         raise SetupError(f"Cannot serve '{source}' for {ensemble_jobs[0]}: {cause}.")

@@ -23,6 +23,8 @@ class StageLoad(msgspec.Struct):
     running: int
     waiting: int
     """These two count sequences in a stage that has slots, and requests elsewhere."""
+    outage: str = ""
+    """Why it refuses work for now, although it is loaded."""
 
 
 class ServedModel(msgspec.Struct):
@@ -45,15 +47,21 @@ class ServedModel(msgspec.Struct):
     loads: list[StageLoad] = []
 
     @property
+    def outage(self) -> str:
+        return next((load.outage for load in self.loads if load.outage), "")
+
+    @property
     def fault(self) -> str:
         """As a sentence."""
+        if self.outage:
+            return f"The model '{self.id}' is down. {self.outage}"
         verb = "is restarting" if self.state == "restarting" else "cannot load"
         return f"The model '{self.id}' {verb}: {self.failure.rstrip('.')}." if self.failure else ""
 
     @property
     def is_missed(self) -> bool:
         """Whether it should serve now, and does not. A failure stands while the model is tried again."""
-        return bool(self.failure) and (self.loads_at_start or self.state == "restarting")
+        return bool(self.outage) or (bool(self.failure) and (self.loads_at_start or self.state == "restarting"))
 
 
 class Lease(msgspec.Struct):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from despina_backends.core.options import DEVICE_PATTERN
+from despina_backends.core.options import DEVICE_PATTERN, ENGINE_KEY_VARIABLE
 from despina_wire.errors import SetupError
 
 KEY_VARIABLE = "DESPINA_API_KEY"
@@ -81,6 +81,14 @@ def host_and_port(text: str) -> str:
     return text
 
 
+def server_url(text: str) -> str:
+    """Without the `/v1` that OpenAI's clients take. The error does not show it, since it may hold a password."""
+    match = re.fullmatch(r"(https?://(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?(?:/[\w.~%/-]*)?)", text, re.ASCII)
+    if not match or int(match[2] or 0) > 65535:
+        raise argparse.ArgumentTypeError("give a URL such as http://vllm:8000, with no password and no query")
+    return re.sub(r"(?<!/)/v1$", "", text.rstrip("/"))
+
+
 def host_name(text: str) -> str:
     """As in a `Host` header, whose port does not count."""
     if not (match := re.fullmatch(r"(\*|[a-z0-9_.-]*[a-z0-9_])\.?(?::\d+)?", text.lower())):
@@ -110,3 +118,10 @@ def take_api_keys() -> list[str]:
         return [api_key(key) for key in re.findall(r"[^,\s]+", listed) or [""]] if listed else []
     except argparse.ArgumentTypeError as error:
         raise SetupError(f"{KEY_VARIABLE} cannot be used: {error}.") from None
+
+
+def take_engine_key() -> str:
+    try:
+        return api_key(key) if (key := os.environ.pop(ENGINE_KEY_VARIABLE, "")) else ""
+    except argparse.ArgumentTypeError as error:
+        raise SetupError(f"{ENGINE_KEY_VARIABLE} cannot be used: {error}.") from None

@@ -22,8 +22,10 @@ from despina_tools.arguments import (
     host_name,
     origin,
     refuse,
+    server_url,
     size,
     take_api_keys,
+    take_engine_key,
     whole,
 )
 from despina_wire.errors import SetupError
@@ -70,7 +72,9 @@ class Settings:
     lora: list[str] = field(default_factory=list)
     """Each is NAME=PATH, for the first model of its kind."""
     draft_model: str = ""
-    """For the first language model."""
+    engine_url: str = ""
+    """These two are for the first language model."""
+    engine_key: str = field(default="", repr=False)
     memory_budget: int | None = None
     """In bytes."""
     gpu_memory: int | None = None
@@ -117,6 +121,10 @@ def read_settings(arguments: list[str]) -> Settings:
     _check_mode(given)
     if "triton_only" not in given:  # These are secrets, which a command line would show to every user.
         given = {"api_key": take_api_keys(), "store": os.environ.pop("DESPINA_STORE", "") or None} | given
+    if "engine_url" in given:
+        given.setdefault("engine_key", take_engine_key())
+    else:
+        refuse(given, ["engine_key"], "without --engine-url")
     checkpoints, devices = dict(given.pop("checkpoint", ())), dict(given.pop("device", ()))
     parameters = {"device": devices.pop("")} if "" in devices else {}
     for name in given.keys() - Settings.__dataclass_fields__:
@@ -178,6 +186,10 @@ def _build_parser() -> Parser:
     models.add_argument("--engines", type=folder, metavar="DIR", help="what `despina build --out` wrote")
     models.add_argument("--precision", choices=get_args(Precision), help="(default: int8 for a graph; GPU: half)")
     models.add_argument("--draft-model", metavar="MODEL", help="a small model that drafts for the first language model")
+    models.add_argument(
+        "--engine-url", type=server_url, metavar="URL", help="a vLLM server that runs the first language model"
+    )
+    models.add_argument("--engine-key", type=api_key, metavar="KEY", help="its key (default: from DESPINA_ENGINE_KEY)")
     models.add_argument("--trust-request-chat-template", action="store_true", help="let requests bring a template")
     models.add_argument("--global-priority", action="store_true", help="let `priority` put one key before another")
     models.add_argument("--lora", action="append", metavar="NAME=PATH", help="a LoRA for the first model of its kind")

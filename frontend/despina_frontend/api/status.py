@@ -75,6 +75,7 @@ async def live() -> JSONResponse:
     return JSONResponse({"status": "live"})
 
 
+@router.get("/health", include_in_schema=False)  # vLLM's name for it.
 @router.head("/health/ready", include_in_schema=False)
 @router.get("/health/ready", summary="Check that the models can answer", openapi_extra=describe(returns=Health))
 async def ready(request: Request, any_model: Annotated[str | None, Query(alias="any")] = None) -> JSONResponse:
@@ -86,8 +87,8 @@ async def ready(request: Request, any_model: Annotated[str | None, Query(alias="
 def _card(model: ServedModel) -> Body:
     card = {"id": model.id, "object": "model", "created": model.created, "owned_by": "despina"}
     card |= {"jobs": model.jobs, "ensemble": model.ensemble, "parent": model.parent, "state": model.state}
-    if model.failure:
-        card["failure"] = model.failure
+    if failure := model.failure or model.outage:
+        card["failure"] = failure
     if loaded := model.description:
         card |= {"runner": loaded.runner, "precision": loaded.precision}
         card["runs_on"] = msgspec.to_builtins(loaded.runs_on)

@@ -14,7 +14,7 @@ from despina_frontend.middleware import Policy
 from despina_wire.events import Failed
 from despina_wire.origins import refusal
 
-HEALTH_PATHS = ("/health/live", "/health/ready")
+HEALTH_PATHS = ("/health/live", "/health/ready", "/health")
 FILES_PATH = "/images/files/"
 """Generated images. A signed URL opens one with no API key, since a browser can send none."""
 

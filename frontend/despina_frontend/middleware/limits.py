@@ -53,7 +53,7 @@ class DrainMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         policy, path = self._policy, scope["path"]
         is_new_work = scope["method"] == "POST" and not path.endswith("/cancel")
-        if policy.is_draining and (is_new_work or path == "/health/ready"):
+        if policy.is_draining and (is_new_work or path in ("/health/ready", "/health")):
             response = error_response(unavailable("The server is shutting down.").event)
             response.headers["Connection"] = "close"
             await response(scope, receive, send)

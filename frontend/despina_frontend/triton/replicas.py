@@ -254,4 +254,4 @@ def _as_absent(model: ServedModel) -> ServedModel:
 
 
 def _state_rank(model: ServedModel) -> tuple[bool, int]:
-    return bool(model.failure), _BEST_FIRST.index(model.state)
+    return bool(model.fault), _BEST_FIRST.index(model.state)

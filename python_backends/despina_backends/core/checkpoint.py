@@ -112,9 +112,10 @@ class Checkpoint:
             return Manifest.read(self.folder).files
         return self._first_complete([self.shards(form) for form in self.weight_forms()])
 
-    def missing_files(self) -> list[str]:
+    def missing_files(self, with_weights: bool = True) -> list[str]:
         tokenizers = [["tokenizer.json"], _SENTENCEPIECE if self.is_encoder_decoder() else _BYTE_PAIRS]
-        needed = [self.folder / "config.json", *self._first_complete(tokenizers), *self.weight_files()]
+        needed = [self.folder / "config.json", *self._first_complete(tokenizers)]
+        needed += self.weight_files() if with_weights else []
         return [path.name for path in needed if not path.is_file()]
 
     def _first_complete(self, options: list[list[str]]) -> list[Path]:
@@ -130,17 +131,17 @@ def find_config(source: str, names: Sequence[str]) -> Checkpoint:
     return Checkpoint(local_folder(source) or download(source, names))
 
 
-def find_checkpoint(source: str) -> Checkpoint:
+def find_checkpoint(source: str, *, with_weights: bool = True) -> Checkpoint:
     """`source` is a folder, a GGUF file or a Hugging Face id. One that was downloaded before needs no network."""
     files = find_files(source)
-    folder = find_folder(source, files, with_weights=True) if files else local_folder(source)
-    checkpoint = Checkpoint(folder) if folder else _download(source)
-    if missing := checkpoint.missing_files():
+    folder = find_folder(source, files, with_weights=with_weights) if files else local_folder(source)
+    checkpoint = Checkpoint(folder) if folder else _download(source, with_weights)
+    if missing := checkpoint.missing_files(with_weights):
         raise SetupError(f"Cannot serve '{source}': it has no {' and no '.join(missing)}.")
     return checkpoint
 
 
-def _download(model_id: str) -> Checkpoint:
+def _download(model_id: str, with_weights: bool) -> Checkpoint:
     """Each file is asked for only once those before it show that it is needed."""
     wanted: list[str] = []
 
@@ -159,7 +160,7 @@ def _download(model_id: str) -> Checkpoint:
         checkpoint = fetch(_BYTE_PAIRS)
     if "added_tokens_decoder" not in checkpoint.read("tokenizer_config.json"):
         checkpoint = fetch(["added_tokens.json"])
-    for form in checkpoint.weight_forms():
+    for form in checkpoint.weight_forms() if with_weights else ():
         if not all(path.is_file() for path in checkpoint.weight_files()):
             checkpoint = fetch(fetch([_index(form)]).shards(form))
     return checkpoint

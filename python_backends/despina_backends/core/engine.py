@@ -143,7 +143,7 @@ class Job:
 
 
 class Engine(ABC, Generic[RequestT]):
-    """Runs the requests of one stage. Its four public methods may be called from any thread."""
+    """Runs the requests of one stage. Its public methods may be called from any thread."""
 
     request_type: Any
     """The record, or union of records, that `submit` takes. With `RawRequest`, the engine parses requests itself."""
@@ -166,6 +166,10 @@ class Engine(ABC, Generic[RequestT]):
         jobs = self._open_jobs.copy()
         num_running = len(jobs.intersection(self._running_jobs()))
         return QueueStats(num_running, len(jobs) - num_running)
+
+    def outage(self) -> str:
+        """Why it refuses work for now, as a sentence. That turns readiness off, and no restart would help."""
+        return ""
 
     def close(self) -> None:
         """End every open job, and wait for the engine's threads."""

@@ -42,6 +42,8 @@ class Prepared(msgspec.Struct):
     """And of each GPU's, by its name, with what its stages need there to work. A GPU's path on a CPU is `cpu`."""
     kv_pool: KVPool | None = None
     """It comes on top of those."""
+    context_length: int = 0
+    """Set if another server decides it, for the stages' parameter of that name."""
     cached: list[str] = []
     """The checksums of what it uses in the graph cache, by their paths within that."""
 

@@ -11,6 +11,8 @@ from despina_wire.errors import SetupError, invalid
 Positive = Annotated[int, Meta(ge=1)]
 Options = TypeVar("Options", bound=Record)
 
+ENGINE_KEY_VARIABLE = "DESPINA_ENGINE_KEY"
+"""The key of `engine_url`. It is no parameter, since Triton shows those to its clients."""
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d{1,3})?)\Z"
 Runner = Literal["auto", "tensorrt", "onnxruntime", "torch", "graph"]
 """`graph` is another name for `auto`."""

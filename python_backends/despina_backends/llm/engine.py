@@ -16,10 +16,10 @@ from despina_backends.llm.request_state import RequestLimits, RequestState
 from despina_backends.llm.runners.base import Runner
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest
 from despina_backends.llm.scheduler import Sequence
-from despina_backends.llm.structured_output import GrammarCompiler
+from despina_backends.llm.structured_output import GrammarCompiler, constraining_format
 from despina_backends.llm.task import Task, check_task, check_tiles
 from despina_wire.base import RunsOn
-from despina_wire.errors import RequestError, logged_failure
+from despina_wire.errors import logged_failure
 from despina_wire.events import Described
 
 NewState = Callable[[Task, TextModel, RequestLimits, LoraRequest | None, ReplyHistory], RequestState]
@@ -56,10 +56,7 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
     def submit(self, task: Task, job: Job) -> None:
         check_task(task, self._runner.vocab_size, self._limits.context_length)
         check_tiles(task, self._runner.embedding_width)
-        constrained = task.reply_format if task.reply_format and task.reply_format.needs_grammar else None
-        for name in ("min_tokens", "ignore_eos"):
-            if constrained and getattr(task.sampling, name):
-                raise RequestError(f"'{name}' cannot be honoured where tools or a schema decide the reply's end.", name)
+        constrained = constraining_format(task)
         lora = task.sampling.lora
         adapter = (find_adapter(self._adapter_paths, [lora.name, *lora.other_names]), lora.scale) if lora else None
         state = self._state_type(task)(task, self._model, self._limits, adapter, self._history or ReplyHistory())

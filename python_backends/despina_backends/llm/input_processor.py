@@ -140,7 +140,7 @@ class BaseInputProcessor(ABC):
 
 class InputProcessor(BaseInputProcessor):
     def __init__(self, options: PromptOptions, why_no_images: str = "") -> None:
-        checkpoint = find_checkpoint(options.checkpoint)
+        checkpoint = find_checkpoint(options.checkpoint, with_weights=False)
         tokenizer = load_tokenizer(checkpoint)
         vocab_size = max(tokenizer.get_vocab_size(), checkpoint.text_config().get("vocab_size", 0))
         context_length = options.context_length or checkpoint.context_length()

@@ -1,5 +1,6 @@
 """The `chat` kind of model: a causal language model or an encoder-decoder, in the prompt and generate stages."""
 
+import asyncio
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, find_c
 from despina_backends.core.kind import GIB, ModelKind, Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_wire.base import Record
+from despina_wire.errors import SetupError
 
 if TYPE_CHECKING:
     from despina_backends.runtime.spec import GraphSpec
@@ -28,6 +30,7 @@ class PromptOptions(Record, kw_only=True):
     checkpoint: str
     context_length: ContextLength | None = None
     trust_request_chat_template: bool = False
+    engine_url: str = ""
 
 
 class EngineOptions(DeviceOptions, kw_only=True):
@@ -46,6 +49,10 @@ class EngineOptions(DeviceOptions, kw_only=True):
     prefix_cache_mb: Annotated[int, Meta(ge=0)] | None = None
     lora: str = ""
     """Adapters, one NAME=PATH on each line."""
+    engine_url: str = ""
+    """A vLLM server that gives the tokens, so that no weights are loaded here."""
+    engine_model: str = ""
+    """The model's name there, if it serves several."""
     gpu_reserve_mb: Annotated[int, Meta(ge=0)] = 0
     """What other stages will need of its GPU. The supervisor sets this, and the next."""
     gpu_sharers: Positive = 1
@@ -85,6 +92,8 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     from despina_backends.runtime.placement import Placement, place
 
     options = stage_options(source, parameters, "generate", EngineOptions)
+    if options.engine_url:
+        return _prepare_remote(options)
     placement, has_lora = place(options), bool(options.lora)
     checkpoint, size = admit(source, placement, has_lora=has_lora)
     prepared = Prepared(str(checkpoint.folder))
@@ -107,6 +116,21 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     if draft:
         prepared.weight_bytes += _prepare_on_host(draft, draft_size, None)
     return prepared
+
+
+def _prepare_remote(options: EngineOptions) -> Prepared:
+    from despina_backends.llm.models.config import TextModel
+    from despina_backends.llm.remote.upstream import wait_for_upstream
+
+    for flag, value in (("--lora", options.lora), ("--draft-model", options.draft_model)):
+        if value:
+            raise SetupError(f"{flag} has no effect with --engine-url; give it to the server there.")
+    checkpoint = find_checkpoint(options.checkpoint, with_weights=False)
+    if checkpoint.is_encoder_decoder():
+        raise SetupError(f"--engine-url needs a causal language model, and '{options.checkpoint}' is not one.")
+    model, chosen = TextModel.read(checkpoint), options.context_length
+    found = asyncio.run(wait_for_upstream(options.engine_url, options.engine_model, model, chosen))
+    return Prepared(str(checkpoint.folder), context_length=chosen or found.context_length)
 
 
 def _prepare_on_host(checkpoint: Checkpoint, size: int, precision: str | None) -> int:

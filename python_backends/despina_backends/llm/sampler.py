@@ -77,6 +77,11 @@ class TokenBans:
         if self._bad_words:
             logits[[each for each in self._bad_words.banned_after(reply_ids) if each < len(logits)]] = -np.inf
 
+    def allows(self, token_id: int, reply_ids: Sequence[int]) -> bool:
+        if len(self._allowed) and token_id not in self._allowed:
+            return False
+        return not (self._bad_words and token_id in self._bad_words.banned_after(reply_ids))
+
     def require_a_token(self, logits: Logits) -> None:
         if logits.max() == -np.inf:
             param = "allowed_token_ids" if len(self._allowed) else "bad_words"

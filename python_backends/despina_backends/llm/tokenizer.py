@@ -110,6 +110,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in self._added.items() if token.special)
+        self.added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self._is_byte_level = self._decode("a", "Ġ") == "a "
         self._has_byte_tokens = self._decode("a", "<0x41>") == "aA"
         self.drops_first_space = self._decode("▁a") == "a"

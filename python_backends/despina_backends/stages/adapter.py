@@ -47,6 +47,9 @@ class EngineStage(Stage, Generic[Options]):
     def queue(self) -> QueueStats:
         return self.engine.stats()
 
+    def outage(self) -> str:
+        return self.engine.outage()
+
     def unload(self) -> None:
         self.engine.close()
 

@@ -112,6 +112,10 @@ class Stage(ABC):
         count = sum(reply.has_work for reply in self._open.copy())
         return min(count, 1), max(count - 1, 0)
 
+    def outage(self) -> str:
+        """Why it cannot serve for now, which turns readiness off. It is called from another thread."""
+        return ""
+
     def initialize(self, args: dict[str, str]) -> None:
         inherit_logs()
         threading.excepthook = _die
@@ -151,7 +155,7 @@ class Stage(ABC):
             os._exit(0)
         self.cancellations.cancel_where(Reply.is_cancelled)
         self._probes.tick(self._is_executing)
-        self._reporter.report(StageLoad(self._name, len(self._open), *self.queue()))
+        self._reporter.report(StageLoad(self._name, len(self._open), *self.queue(), self.outage()))
 
     def _end(self, reply: Reply, events: list[Event]) -> None:
         self.cancellations.forget(reply, "" if reply.is_cancellation else reply.request_id)

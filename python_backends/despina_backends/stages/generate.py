@@ -6,7 +6,7 @@ from typing import Any
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.engine import Engine, Job
 from despina_backends.llm.kind import EngineOptions
-from despina_backends.llm.loading import load_engine
+from despina_backends.llm.loading import load_engine, load_remote_engine
 from despina_backends.llm.task import Task
 from despina_backends.stages.adapter import EngineStage
 from despina_backends.stages.base import Reply
@@ -20,6 +20,8 @@ class GenerateStage(EngineStage[EngineOptions]):
 
     @staticmethod
     def load_engine(options: EngineOptions) -> Engine[Any]:
+        if options.engine_url:
+            return load_remote_engine(options)
         checkpoint = find_checkpoint(options.checkpoint)
         if not checkpoint.is_encoder_decoder():
             return load_engine(options)

@@ -13,7 +13,7 @@ class PromptStage(EngineStage[PromptOptions]):
 
     @staticmethod
     def load_engine(options: PromptOptions) -> PromptEngine:
-        checkpoint = find_checkpoint(options.checkpoint)
+        checkpoint = find_checkpoint(options.checkpoint, with_weights=False)
         if "vision_config" in checkpoint.read("config.json"):
             from despina_backends.vision.families import why_text_only  # These import Pillow and FFmpeg.
             from despina_backends.vision.input_processor import VisionInputProcessor

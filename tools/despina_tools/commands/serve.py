@@ -14,6 +14,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
+from despina_backends.core.options import ENGINE_KEY_VARIABLE
 from despina_tools.settings import Settings, address, read_settings
 from despina_tools.supervisor.platform_check import require_supported_platform
 from despina_wire.catalogue import ServedModel
@@ -40,6 +41,8 @@ _ON_HANGUP = "SIGHUP changes nothing, and serving goes on. To stop, send SIGTERM
 def serve(arguments: list[str]) -> None:
     settings = read_settings(arguments)
     configure_logs(settings.log_format, settings.log_prompts)
+    if settings.engine_key:  # The stage inherits it, so that it stands in no file and in no command line of ours.
+        os.environ[ENGINE_KEY_VARIABLE] = settings.engine_key
     if not settings.frontend_only:
         require_supported_platform()
     _raise_file_limit()

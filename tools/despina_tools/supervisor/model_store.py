@@ -53,6 +53,8 @@ class ModelStore:
             self._prepared[model.ensemble] = prepared = await prepare(source, model.jobs, parameters)
             for stage in own:
                 stage.set("checkpoint", prepared.checkpoint)
+                if prepared.context_length and stage.has_option("context_length"):
+                    stage.set("context_length", str(prepared.context_length))
         return self.load_bytes(model.ensemble)
 
     def load_bytes(self, ensemble: str) -> int:
@@ -168,7 +170,7 @@ def _prepare_here(source: str, jobs: list[str], parameters: dict[str, str]) -> s
 
 def _main(source: str, *arguments: Any) -> None:
     try:
-        print(_prepare_here(source, *arguments) if arguments else registry.kind_of(source).name)
+        print(_prepare_here(source, *arguments) if arguments else registry.kind_of(source, reads_weights=False).name)
     except (SetupError, OSError) as error:
         print(" ".join(str(error).splitlines()))
         sys.exit(1)

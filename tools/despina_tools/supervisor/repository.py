@@ -24,6 +24,8 @@ from despina_wire.catalogue import ServedModel
 from despina_wire.errors import SetupError
 
 _LONGEST_NAME = 200
+_REMOTE_SEQUENCES = 1024
+"""The most that vLLM batches by default."""
 
 
 def default_repository() -> Path:
@@ -214,6 +216,17 @@ class Repository:
         if not (stage := next((stage for stage in stages if stage.has_option("draft_model")), None)):
             raise SetupError("--draft-model needs a language model to draft for.")
         stage.set("draft_model", source)
+
+    def set_engine_url(self, url: str) -> None:
+        """It belongs to the first language model."""
+        if not (model := next((model for model in self.served_models() if "completion" in model.jobs), None)):
+            raise SetupError("--engine-url needs a language model.")
+        for stage in self.stages_of(model.ensemble):
+            if stage.has_option("engine_url"):
+                stage.set("engine_url", url)
+            if stage.has_option("engine_model"):
+                stage.set("engine_model", stage.get("engine_model") or model.id)
+                stage.set("max_sequences", stage.get("max_sequences") or str(_REMOTE_SEQUENCES))
 
     def write(self, folder: Path, names: list[str]) -> None:
         """Leaves alone what is up to date, since Triton restarts a loaded stage whose files have changed."""

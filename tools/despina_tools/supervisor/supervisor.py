@@ -247,3 +247,5 @@ def adapt_repository(repository: Repository, settings: Settings, kinds: list[Kin
     repository.add_adapters(settings.lora)
     if settings.draft_model:
         repository.set_draft_model(settings.draft_model)
+    if settings.engine_url:
+        repository.set_engine_url(settings.engine_url)

@@ -16,10 +16,29 @@ _ALLOWED = 200
 """The value of an allowed token in `compute_logit_bias`."""
 _MAX_AHEAD_BYTES = 48
 _MAX_SEARCH_STEPS = 200
+_NAMED_TOKEN = re.compile(r'(?://|#).*|/(?:\\.|[^/\\\n])+/?|"(?:\\.|[^"\\\n])*"?|<\[(\d{1,9})\]>')
+"""It also matches comments, patterns and strings, to pass over them."""
+NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def spell_tokens(lark: str, bytes_of: Callable[[int], bytes]) -> tuple[str, set[str]]:
+    """Write each token that a grammar names by its id, as in `<[2]>`, as its text. Returns those texts too."""
+    texts = set()
+
+    def spell(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        text = bytes_of(int(match[1])).decode(errors="replace")
+        if not text or "\ufffd" in text:
+            raise GrammarError(f"{match[0]} is no token with a text of its own")
+        texts.add(text)
+        return literal(text)
+
+    return _NAMED_TOKEN.sub(spell, lark), texts
 
 
 def pack_grammars(lark: str, named: dict[str, str]) -> str:
@@ -28,7 +47,7 @@ def pack_grammars(lark: str, named: dict[str, str]) -> str:
     Left to itself, llguidance works out all the text that a grammar forces, and tokenizes it anew for every token, with
     the GIL held. `0{100000}` makes that take seconds, so `ByteMatcher` looks a short way ahead instead.
     """
-    first = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\n{lark}'}
+    first = {"lark_grammar": f"{NO_FORCING}\n{lark}"}
     return json.dumps({"grammars": [first, *({"name": name, "lark_grammar": each} for name, each in named.items())]})
 
 

@@ -85,7 +85,7 @@ class RequestGrammar:
     def __init__(self, grammar: Grammar) -> None:
         self._grammar = grammar
         self._meter = TimeMeter(grammar.param)
-        self.first_state = grammar.first_state
+        self.first_state, self.param = grammar.first_state, grammar.param
 
     def new_matcher(self) -> "GrammarMatcher":
         with self._meter:

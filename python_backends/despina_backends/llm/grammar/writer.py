@@ -1,11 +1,12 @@
 """Write a reply's state machine, and the JSON values in it, as one grammar in llguidance's Lark."""
 
-from collections.abc import Callable, Hashable
-from functools import cache, partial
+import re
+from collections.abc import Callable, Collection, Hashable
+from functools import cache, lru_cache, partial
 from itertools import count
 
 from despina_backends.llm.grammar.json_values import Array, Object, Scalar, Value
-from despina_backends.llm.grammar.lark import literal, pack_grammars
+from despina_backends.llm.grammar.lark import NO_FORCING, literal, pack_grammars
 from despina_backends.llm.grammar.limits import is_wide
 from despina_backends.llm.grammar.notation import BARE_KEY, JSON, Notation
 from despina_backends.llm.grammar.states import Arguments, BareValue, Markers, State, TaggedArguments, Text
@@ -15,18 +16,41 @@ _PYTHON_STRING = " | ".join(rf"/{quote}(?:[^{quote}\\]|{_PYTHON_ESCAPE})*{quote}
 
 
 def write_grammar(first: State) -> str:
-    lark = _LarkBuilder()
-    states = _StateWriter(lark)
+    return pack_grammars(*_write(first, _LarkBuilder({})))
+
+
+def write_portable_grammar(first: State, added_ids: dict[str, int], eos_ids: Collection[int]) -> str:
+    """One text, for another server's llguidance. To that an added token is no text, and only one token ends a reply.
+
+    So a marker may also be written with its added tokens, by their ids, and any of `eos_ids` may follow the reply.
+    """
+    ends = " | ".join(f"<[{token_id}]>" for token_id in sorted(eos_ids))
+    lark, subgrammars = _write(first, _LarkBuilder(added_ids), f" ({ends})?" if ends else "")
+    return "\n".join([NO_FORCING, lark, *(f"{name}: %lark {{\n{each}\n}}" for name, each in subgrammars.items())])
+
+
+def _write(first: State, lark: "_LarkBuilder", ending: str | None = None) -> tuple[str, dict[str, str]]:
+    """Returns the grammar, and those that it calls by name. With an `ending` it calls them as rules of its own."""
+    states = _StateWriter(lark, "@" if ending is None else "")
     lark.define("TEXT", ["/(?s:.*)/"])
     lark.define("GAP", ["/[ \\n]{1,2}|\\n {4}/"])
-    lark.define("start", [states.name(first)])
-    return pack_grammars(lark.finish(), states.subgrammars)
+    lark.define("start", [states.name(first) + (ending or "")])
+    return lark.finish(), states.subgrammars
+
+
+@lru_cache(maxsize=4)
+def _any_of(texts: tuple[str, ...]) -> re.Pattern[str]:
+    """As a tokenizer finds its added tokens, the longest first. Those that are plain words or spaces stay text."""
+    marks = sorted((text for text in texts if text.strip() and not text.isalnum()), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, marks)) or '(?!)'})")
 
 
 class _LarkBuilder:
     """A grammar that is being written. Equal rules and terminals are written once."""
 
-    def __init__(self) -> None:
+    def __init__(self, added_ids: dict[str, int]) -> None:
+        self._added_ids = added_ids
+        self._split = _any_of(tuple(added_ids)).split
         self._lines: list[str] = []
         self._names: dict[Hashable, str] = {}
         self._numbers = count(1)
@@ -55,6 +79,32 @@ class _LarkBuilder:
             self._names[body, "terminal"] = name = self.new_name().upper()
             self.define(name, [body])
         return self._names[body, "terminal"]
+
+    def marker(self, text: str, padding: str = "") -> str:
+        """`padding` may come before it."""
+        spelt = self.terminal(f"{literal(padding)}? {literal(text)}") if padding else literal(text)
+        head, tokens = self._with_tokens(text)
+        if not tokens:
+            return spelt
+        before = f"{literal(padding)}? " if padding else ""
+        return self.rule(f"{spelt} | {before}{head} {tokens}")
+
+    def up_to(self, terminal: str, marker: str) -> str:
+        """A text that ends at the first `marker`, and that marker."""
+        spelt = self.rule(f"{terminal} {literal(marker)}", "[lazy]")
+        head, tokens = self._with_tokens(marker)
+        if not tokens:
+            return spelt
+        before = f"{terminal} {head}".strip()
+        return self.rule(f"{spelt} | {before and self.terminal(before)} {tokens}")
+
+    def _with_tokens(self, text: str) -> tuple[str, str]:
+        """In Lark: what comes before its first added token, and the rest."""
+        pieces = [
+            f"<[{self._added_ids[piece]}]>" if index % 2 else piece and literal(piece)
+            for index, piece in enumerate(self._split(text))
+        ]
+        return pieces[0], " ".join(filter(None, pieces[1:]))
 
     def deferred_rule(self, key: Hashable, alternatives: Callable[[], list[str]]) -> str:
         """A rule that may lead back to itself, so it is named now, and written by `finish`."""
@@ -110,8 +160,9 @@ class _LarkBuilder:
 class _StateWriter:
     """One rule for each state."""
 
-    def __init__(self, lark: _LarkBuilder) -> None:
+    def __init__(self, lark: _LarkBuilder, subgrammar_sign: str) -> None:
         self._lark = lark
+        self._subgrammar_sign = subgrammar_sign
         self._arguments = cache(partial(_ValueWriter, lark, keeps_required_order=False))
         # An answer's schema may put the steps before the result, so that the model works them out first.
         self._answers = _ValueWriter(lark, JSON, keeps_required_order=True)
@@ -142,8 +193,9 @@ class _StateWriter:
 
     def _tagged_arguments(self, state: TaggedArguments) -> str:
         self._without_rule.add(state.between)  # A value's rule ends there, and this one says what may follow.
-        closer = f"{literal(state.closer)} {self.name(state.edges[state.closer].target)}"
-        members = {marker: f"{literal(marker)} {self.name(value)}" for marker, value in state.parameters.items()}
+        written = self._lark.marker
+        closer = f"{written(state.closer)} {self.name(state.edges[state.closer].target)}"
+        members = {marker: f"{written(marker)} {self.name(value)}" for marker, value in state.parameters.items()}
         if state.may_repeat or not members:
             return " ".join([*(f"(GAP? {member})*" for member in members.values()), "GAP?", closer])
         gap = self._lark.rule("GAP?")
@@ -156,11 +208,11 @@ class _StateWriter:
         gap = "GAP? "
         if isinstance(otherwise, Text) and otherwise.value is None:
             # Text could swallow a marker, unless the marker is lazy: then it wins as soon as it is complete.
-            spaces = "" if otherwise.is_verbatim else "/\\s{0,8}/ "
-            markers = {marker: self._lark.rule(spaces + literal(marker), "[lazy]") for marker in state.edges}
+            spaces = "" if otherwise.is_verbatim else "/\\s{0,8}/"
+            markers = {marker: self._lark.up_to(spaces, marker) for marker in state.edges}
             gap = gap if otherwise.language and not otherwise.is_verbatim else ""
         else:
-            markers = {marker: f"GAP? {literal(marker)}" for marker in state.edges}
+            markers = {marker: f"GAP? {self._lark.marker(marker)}" for marker in state.edges}
         alternatives = [f"{markers[marker]} {self.name(edge.target)}" for marker, edge in state.edges.items()]
         if otherwise:
             alternatives.append(gap + self.name(otherwise))
@@ -172,13 +224,12 @@ class _StateWriter:
         if state.language is not None:
             name = self._lark.new_name()
             self.subgrammars[name] = state.language.lark
-            return [f"@{name}"]
+            return [self._subgrammar_sign + name]
         if state.value is not None:
             return [self._answers.name(state.value)]
         text = f"/{state.pattern}/" if state.pattern else "TEXT"
         alternatives = [
-            f"{self._lark.rule(f'{text} {literal(marker)}', '[lazy]')} {self.name(edge.target)}"
-            for marker, edge in state.edges.items()
+            f"{self._lark.up_to(text, marker)} {self.name(edge.target)}" for marker, edge in state.edges.items()
         ]
         return [*alternatives, text] if state.may_end else alternatives
 
@@ -189,6 +240,7 @@ class _ValueWriter:
     def __init__(self, lark: _LarkBuilder, notation: Notation, *, keeps_required_order: bool) -> None:
         self._lark = lark
         self._notation = notation
+        self._up_to = lark.up_to
         self._comma = literal(notation.comma)
         self._keeps_required_order = keeps_required_order
         self._names: dict[Value, str] = {}
@@ -207,8 +259,7 @@ class _ValueWriter:
         return self._lark.rule(" | ".join(self._object(shape, as_keywords=True) for shape in value.objects))
 
     def ended(self, value: Value, end: str, padding: str) -> str:
-        ending = self._lark.terminal(f"{literal(padding)}? {literal(end)}") if padding else literal(end)
-        return f"{self.name(value)} {ending}"
+        return f"{self.name(value)} {self._lark.marker(end, padding)}"
 
     def bare(self, value: Value, end: str, padding: str) -> list[str]:
         """Each way to write it and then `end`, with no quotes around a string."""
@@ -225,9 +276,6 @@ class _ValueWriter:
             return text
         return self._lark.terminal(f"({text} {literal(padding)}) | ({text} & ~(TEXT {literal(padding)}))")
 
-    def _up_to(self, terminal: str, end: str) -> str:
-        return self._lark.rule(f"{terminal} {literal(end)}", "[lazy]")
-
     def _alternatives(self, value: Value) -> list[str]:
         scalars = dict.fromkeys(each for scalar in value.scalars for each in self._scalar(scalar))
         return [*scalars, *map(self._object, value.objects), *map(self._array, value.arrays)]
@@ -236,7 +284,7 @@ class _ValueWriter:
         lark, notation = self._lark, self._notation
         if scalar.is_string and notation.delimiter and (bare := scalar.bare_before(notation.delimiter)):
             text = "TEXT" if scalar.is_any_string else lark.terminal(bare)
-            return [f"{literal(notation.delimiter)} {self._up_to(text, notation.delimiter)}"]
+            return [f"{lark.marker(notation.delimiter)} {self._up_to(text, notation.delimiter)}"]
         if scalar.is_any_string and notation.has_single_quotes:
             return [lark.terminal(_PYTHON_STRING)]
         as_json = lark.rule(scalar.lark) if scalar.lark.startswith("%json") else lark.terminal(scalar.lark)
@@ -246,7 +294,7 @@ class _ValueWriter:
         others = list(map(repr, constants)) if notation.has_python_constants else []
         if notation.delimiter or notation.has_single_quotes:
             others += [notation.spell(each) for each in scalar.values or () if isinstance(each, dict | list)]
-        return [as_json, *map(literal, others)]
+        return [as_json, *map(lark.marker, others)]
 
     def _listed_key(self, name: str, colon: str, is_bare: bool) -> str:
         if is_bare:

@@ -80,6 +80,15 @@ def first_state(reply_format: ReplyFormat) -> State:
     return Markers(opening, body)
 
 
+def answer_state(first: State, thinking: Thinking) -> State | None:
+    """Where the reasoning's end marker leads, if the reply can reason."""
+    if thinking.state == "closed":
+        return None
+    assert isinstance(first, Markers | Text)
+    reasoning = first if thinking.state == "open" else first.edges[thinking.start.lstrip(" ") or thinking.start].target
+    return reasoning.edges[thinking.end].target if isinstance(reasoning, Text) else None
+
+
 def _body(reply_format: ReplyFormat) -> Markers | Text:
     form, reader = reply_format.tool_format, SchemaReader()
     functions = [_function(tool, reader, reply_format.names.tools) for tool in reply_format.tools]

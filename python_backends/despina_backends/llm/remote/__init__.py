@@ -1,0 +1,1 @@
+"""The generate stage with `--engine-url`: a vLLM server samples the tokens, and all else is done here."""
