@@ -4,7 +4,7 @@ Custom stages see a task's JSON, so its keys are public.
 """
 
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta, field
 from msgspec.structs import replace
@@ -40,6 +40,16 @@ class Tile(Record, kw_only=True):
         return self.start + self.rows * self.columns
 
 
+class Pictures(Record, kw_only=True):
+    """A prompt with images, for a remote engine, which has its own vision encoder."""
+
+    text: str
+    """The rendered chat, with one placeholder for each file."""
+    files: list[Blob]
+    add_special_tokens: bool = False
+    processor_kwargs: dict[str, Any] = {}
+
+
 class Task(Record, kw_only=True, tag_field="job", tag="generate"):
     prompts: Annotated[list[Prompt], Meta(min_length=1, max_length=MAX_CHOICES)]
     sampling: Sampling
@@ -55,6 +65,8 @@ class Task(Record, kw_only=True, tag_field="job", tag="generate"):
     """The predicted output, to draft from."""
     tiles: list[Tile] = []
     """Of the one prompt, in order."""
+    pictures: Pictures | None = None
+    """In the place of `tiles`. The prompt's token ids then only tell its length."""
     reply_format: ReplyFormat | None = field(default=None, name="form")
     speech: SpeechParams | None = None
     """Set if the TTS stage speaks the reply."""
@@ -122,6 +134,8 @@ def _check_cost(task: Task) -> None:
 
 
 def check_tiles(task: Task, embedding_width: int) -> None:
+    if task.pictures:
+        raise RequestError("'pictures' is for a model that runs with --engine-url.", "pictures")
     end = 0
     for tile in task.tiles:
         size = len(tile.embeddings.data) if tile.embeddings else -1

@@ -17,13 +17,13 @@ from despina_backends.llm.chat.renderer import RenderedChat
 from despina_backends.llm.chat.template import Turn
 from despina_backends.llm.input_processor import InputProcessor, refuse_attachments
 from despina_backends.llm.kind import PromptOptions
-from despina_backends.llm.task import Task, Tile, check_task
+from despina_backends.llm.task import Pictures, Task, Tile, check_task
 from despina_backends.media.image import MAX_SIDE, image_size
 from despina_backends.media.video import sample_frames
 from despina_backends.vision.families import load_processor
 from despina_backends.vision.processors import ImageProcessor, PromptReplacement, VideoKwargs, VideoProcessor
 from despina_backends.vision.task import FramesItem, ImageItem, Size, VisionItem, VisionTask, task_fields
-from despina_wire.errors import RequestError, SetupError, context_exceeded
+from despina_wire.errors import RequestError, SetupError, cannot_honour, context_exceeded
 from despina_wire.packing import Blob
 from despina_wire.requests import Attachment, ChatRequest, CompletionRequest, Message
 
@@ -94,6 +94,7 @@ class VisionInputProcessor(InputProcessor):
     def __init__(self, checkpoint: Checkpoint, options: PromptOptions) -> None:
         super().__init__(options)
         self._processor = load_processor(checkpoint)
+        self._is_remote = bool(options.engine_url)
         self._planner = _AttachmentPlanner(self._processor)
         placeholders = self._processor.placeholders
         # Only a special token is kept apart from what a user types.
@@ -124,9 +125,30 @@ class VisionInputProcessor(InputProcessor):
         plans = self._plans(attachments, request, kwargs)
         text = first + "".join(plan.replacement.text + after for plan, after in zip(plans, others, strict=True))
         task = self._rendered_task(request, replace(rendered, text=text))
+        if self._is_remote:
+            task.pictures = self._pictures(request, rendered.text, attachments)
+            return task
         tiles = [tile for plan in plans for tile in plan.replacement.tiles]
         task.tiles = self._with_starts(tiles, task.prompts[0].token_ids)
         return VisionTask(**task_fields(task), items=[item for plan in plans for item in plan.items])
+
+    def _pictures(self, request: ChatRequest, text: str, attachments: list[Attachment]) -> Pictures:
+        """The remote engine gets the files as they came, and tokenizes the text itself."""
+        cause = "this model runs on vLLM, which"
+        for name in ("resize_shape", "truncate_prompt_tokens", "prompt_logprobs"):
+            if getattr(request, name) not in (None, []):
+                raise cannot_honour(name, f"{cause} cannot do that beside images")
+        for each in attachments:
+            if each.kind != "image" or each.detail == "low":
+                raise cannot_honour(each.param, f"{cause} is sent no video, and knows no low 'detail'")
+        if self._encoder.has_escapes(text):
+            raise cannot_honour(request.names.messages, f"{cause} beside images would obey the special tokens in it")
+        return Pictures(
+            text=text,
+            files=[each.file for each in attachments],
+            add_special_tokens=request.add_special_tokens,
+            processor_kwargs=request.mm_processor_kwargs,
+        )
 
     def _render(self, request: ChatRequest) -> tuple[RenderedChat, list[Attachment]]:
         """Render with one placeholder for each attachment, and return those in the order that the template got them."""

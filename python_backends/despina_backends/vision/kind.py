@@ -16,6 +16,8 @@ from despina_backends.runtime.spec import CpuSettings, GraphBuilder, GraphSpec
 class SeeOptions(DeviceOptions, kw_only=True):
     max_queued: Annotated[int, Meta(ge=0)] = 256
     embedding_cache_mb: Annotated[int, Meta(ge=0)] = 64
+    engine_url: str = ""
+    """If it is set, images go past this stage, and no encoder is loaded."""
 
 
 def vision_encoder_spec(checkpoint: Checkpoint) -> GraphSpec:
@@ -63,6 +65,8 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
 
     options = stage_options(source, parameters, "see", SeeOptions)
     prepared = CHAT.prepare(source, parameters)  # First, since it may refuse the model before it is downloaded.
+    if options.engine_url:
+        return prepared
     spec = vision_encoder_spec(_download(source))
     prepared.include(prepare_graph(spec, place(options), shares_weights=True))
     return prepared

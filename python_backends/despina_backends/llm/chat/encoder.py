@@ -36,8 +36,11 @@ class ChatEncoder:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return value
 
+    def has_escapes(self, rendered: str) -> bool:
+        return self._mark in rendered
+
     def encode_chat(self, rendered: str, add_special_tokens: bool) -> list[int]:
-        if self._mark not in rendered:
+        if not self.has_escapes(rendered):
             return list(self.encode(rendered, add_special_tokens).ids)
         aliased = self._special.sub(lambda match: self._alias(self._ids[match[0]]), rendered)
         text = self._escaped.sub(lambda match: str(self._specials[int(match[1])].content), aliased)

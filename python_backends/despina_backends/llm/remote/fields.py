@@ -1,12 +1,15 @@
 """A task's fields in vLLM's protocol: what is refused, and the body of each request to the upstream."""
 
+import base64
 import hashlib
+import json
 from collections import Counter
 from dataclasses import dataclass
 
 from despina_backends.llm.remote.choice import MAX_LISTED_TOKENS, RemoteChoice
 from despina_backends.llm.remote.upstream import Body
-from despina_backends.llm.task import Task
+from despina_backends.llm.task import Pictures, Task
+from despina_backends.llm.tokenizer import Vocabulary
 from despina_wire.errors import cannot_honour
 from despina_wire.sampling import Sampling
 
@@ -54,8 +57,34 @@ def common_fields(sampling: Sampling, model: str, is_priority_global: bool) -> B
     return body
 
 
-def sampling_fields(sampling: Sampling, choice: RemoteChoice, grammars: Grammars) -> Body:
-    """For the rest of a choice, or for its one dictated token. All are stated, since the upstream has its defaults."""
+def stream_request(task: Task, choice: RemoteChoice, grammars: Grammars, vocabulary: Vocabulary) -> tuple[str, Body]:
+    """The path and the body that ask for the rest of a choice, or for its one dictated token."""
+    sampling = task.sampling
+    body = _sampling_fields(sampling, choice, grammars)
+    if not task.pictures:
+        prompt_ids = task.prompts[choice.index // sampling.n].token_ids
+        return "/v1/completions", body | {"prompt": prompt_ids + choice.token_ids}
+    if sampling.logprobs is not None:
+        body |= {"logprobs": True, "top_logprobs": sampling.logprobs}
+    if sampling.max_tokens is None and not choice.dictated_ids:  # The upstream counts the images' tokens itself.
+        del body["max_tokens"]
+    written = b"".join(map(vocabulary.bytes_of, choice.token_ids)).decode(errors="replace")
+    return "/v1/chat/completions", body | _picture_fields(task.pictures, written)
+
+
+def _picture_fields(pictures: Pictures, written: str) -> Body:
+    """Only a chat takes images. Its template is one string, so the prompt is still the one that was rendered here."""
+    urls = (f"data:image/*;base64,{base64.b64encode(file.data).decode()}" for file in pictures.files)
+    body: Body = {
+        "messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]}],
+        "chat_template": f"{{{{ {json.dumps(pictures.text + written, ensure_ascii=False)} }}}}",
+        "add_special_tokens": pictures.add_special_tokens,
+    }
+    return body | ({"mm_processor_kwargs": pictures.processor_kwargs} if pictures.processor_kwargs else {})
+
+
+def _sampling_fields(sampling: Sampling, choice: RemoteChoice, grammars: Grammars) -> Body:
+    """Even neutral values are stated, since the upstream has defaults of its own."""
     num_written = len(choice.token_ids)
     max_tokens = 1 if choice.dictated_ids else choice.max_tokens - num_written
     body: Body = {

@@ -1,19 +1,17 @@
 """One request on the upstream: a stream for each of its choices, and the events that they give."""
 
 import asyncio
-from contextlib import suppress
 from dataclasses import replace
 
-from aiohttp import ClientError
 from msgspec import structs
 
 from despina_backends.core.engine import Job
 from despina_backends.llm.grammar.matcher import RequestGrammar
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.remote.choice import RemoteChoice, scored_token
-from despina_backends.llm.remote.fields import Grammars, sampling_fields
+from despina_backends.llm.remote.fields import Grammars, stream_request
 from despina_backends.llm.remote.slots import Slots
-from despina_backends.llm.remote.upstream import Body, Chunk, RefusalError, Upstream, UpstreamError
+from despina_backends.llm.remote.upstream import Body, Chunk, RefusalError, Stream, Upstream, UpstreamError
 from despina_backends.llm.request_state import RequestStats
 from despina_backends.llm.sampler import TokenBans
 from despina_backends.llm.structured_output import StructuredOutput
@@ -23,7 +21,6 @@ from despina_wire.events import Event, Scored, Token
 
 _REFUSAL_SECONDS = 2
 """`Accepted` waits this long for a first token, since until it is sent a refusal can still be an HTTP status."""
-_USAGE_SECONDS = 1
 
 
 class RemoteRequest:
@@ -103,39 +100,27 @@ class RemoteRequest:
 
     async def _read_stream(self, choice: RemoteChoice, upstream: Upstream) -> None:
         """Returns when the choice is finished, or needs another stream."""
-        sampling = self._task.sampling
         # As with a local model, a prompt's cached tokens count once.
-        counts_cache = not choice.token_ids and choice.index % sampling.n == 0
-        prompt_ids = self._task.prompts[choice.index // sampling.n].token_ids
-        body = self._common | sampling_fields(sampling, choice, self.upstream_grammars)
-        is_wanted, has_ended = True, False
+        counts_cache = not choice.token_ids and choice.index % self._task.sampling.n == 0
+        path, body = stream_request(self._task, choice, self.upstream_grammars, self._model.vocabulary)
         try:
-            async with upstream.stream("/v1/completions", body | {"prompt": prompt_ids + choice.token_ids}) as batches:
-                async for chunks in batches:
-                    for chunk in chunks:
-                        for output in chunk.choices:
-                            is_wanted = is_wanted and choice.read(output)
-                            has_ended = output.finish_reason is not None
-                        if chunk.usage and counts_cache:
-                            self._count_cached(chunk)
-                    self._send(choice)
-                    if not is_wanted:
-                        break
-                else:
-                    raise UpstreamError("broke off the reply")
-                # The usage comes last. After a complete grammar, only the end token lies before it.
+            async with upstream.stream(path, self._common | body) as chunks:
+                has_ended = await self._follow(choice, chunks)
+                # After a complete grammar only an end token can come.
                 if has_ended or (choice.structured and choice.structured.is_complete):
-                    with suppress(TimeoutError, RequestError, ClientError):
-                        async with asyncio.timeout(_USAGE_SECONDS):
-                            async for chunks in batches:
-                                for chunk in chunks if counts_cache else ():
-                                    self._count_cached(chunk)
+                    num_cached = await chunks.read_cached_tokens()
+                    self._stats.usage.cached_tokens += num_cached if counts_cache else 0
         except RequestError as error:
             raise self._blamed(error) from None
 
-    def _count_cached(self, chunk: Chunk) -> None:
-        if details := chunk.usage and chunk.usage.prompt_tokens_details:
-            self._stats.usage.cached_tokens += details.cached_tokens or 0
+    async def _follow(self, choice: RemoteChoice, chunks: Stream) -> bool:
+        """Read for as long as the choice wants. Returns whether the upstream has ended there too."""
+        while True:
+            for output in await chunks.read():
+                if not choice.read(output):
+                    self._send(choice)
+                    return output.finish_reason is not None
+            self._send(choice)
 
     def _send(self, choice: RemoteChoice) -> None:
         if choice.token_ids or choice.is_finished:
@@ -155,5 +140,9 @@ class RemoteRequest:
         task, param = self._task, error.event.param or default
         if self.grammar and (param or "structured_outputs").startswith("structured_outputs"):
             param = self.grammar.param
-        param = {"prompt": task.prompt_field, "max_tokens": task.sampling.names.max_tokens}.get(param or "", param)
+        param = {
+            "prompt": task.prompt_field,
+            "messages": task.prompt_field,
+            "max_tokens": task.sampling.names.max_tokens,
+        }.get(param or "", param)
         return RequestError(f"The model's engine refuses {repr(param) if param else 'the request'}: {error}", param)

@@ -20,6 +20,7 @@ _ANSWER_SECONDS = 20
 """vLLM answers from the loop that also streams, so a busy one is slow."""
 _KEEPALIVE_SECONDS = 2
 """Less than uvicorn's 5, so that no request meets a connection just as it is closed."""
+_USAGE_SECONDS = 1
 _CHECKED_TOKENS = 8192
 """In one request."""
 
@@ -181,10 +182,10 @@ class Upstream:
             return msgspec.json.decode(await response.read(), type=kind)
 
     @asynccontextmanager
-    async def stream(self, path: str, body: Body) -> AsyncIterator[AsyncIterator[list[Chunk]]]:
-        """Gives the chunks in the batches that arrive. Leaving early closes the connection, which aborts the work."""
+    async def stream(self, path: str, body: Body) -> AsyncIterator["Stream"]:
+        """Leaving early closes the connection, which aborts the work."""
         async with self._request(path, body) as response:
-            yield _Batches(response.content)
+            yield Stream(response.content)
 
     @asynccontextmanager
     async def _request(self, path: str, body: Body | None = None) -> AsyncIterator[aiohttp.ClientResponse]:
@@ -199,23 +200,37 @@ class Upstream:
                 yield response
 
 
-class _Batches:
+class Stream:
+    """One choice's server-sent events."""
+
     def __init__(self, content: aiohttp.StreamReader) -> None:
         self._content = content
         self._rest = b""
+        self._num_cached_tokens = 0
 
-    def __aiter__(self) -> "_Batches":
-        return self
-
-    async def __anext__(self) -> list[Chunk]:
+    async def read(self) -> list[Output]:
+        """All that has arrived, so that a backlog goes on as one batch."""
         if not (data := await self._content.readany()):
-            raise StopAsyncIteration
+            raise UpstreamError("broke off the reply")
         *lines, self._rest = (self._rest + data).split(b"\n")
-        chunks = [_decode_chunk(line[6:]) for line in lines if line.startswith(b"data: {")]
-        if chunks and (problem := chunks[-1].error):
-            # vLLM checks some fields only once it has sent its headers.
-            raise _refusal(problem.code if isinstance(problem.code, int) else 500, problem, "a stream")
-        return chunks
+        outputs = []
+        for line in lines:
+            if line.startswith(b"data: {"):
+                chunk = _decode_chunk(line[6:])
+                if problem := chunk.error:  # vLLM checks some fields only once it has sent its headers.
+                    raise _refusal(problem.code if isinstance(problem.code, int) else 500, problem, "a stream")
+                if details := chunk.usage and chunk.usage.prompt_tokens_details:
+                    self._num_cached_tokens = details.cached_tokens or 0
+                outputs += chunk.choices
+        return outputs
+
+    async def read_cached_tokens(self) -> int:
+        """The usage comes last. Reading to the end also keeps the connection, and a fault here spoils no reply."""
+        with suppress(TimeoutError, RequestError, aiohttp.ClientError):
+            async with asyncio.timeout(_USAGE_SECONDS):
+                while not self._content.at_eof():
+                    await self.read()
+        return self._num_cached_tokens
 
 
 def _refusal(status: int, problem: _Problem, path: str) -> RequestError:
