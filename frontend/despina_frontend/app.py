@@ -8,6 +8,8 @@ from despina_frontend.api import completions, embeddings, openapi, pages, speech
 from despina_frontend.api.chat import router as chat
 from despina_frontend.api.images import router as images
 from despina_frontend.api.images.outputs import Outputs
+from despina_frontend.api.realtime import router as realtime
+from despina_frontend.api.realtime.client_secrets import has_client_secret
 from despina_frontend.api.responses import router as responses
 from despina_frontend.api.responses.service import ResponseService
 from despina_frontend.api.transcriptions import router as transcriptions
@@ -28,9 +30,8 @@ class _PathMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            path = scope["path"].rstrip("/") or "/"
-            scope = {**scope, "path": path.removeprefix("/v1") if path.startswith("/v1/") else path}
+        path = scope["path"].rstrip("/") or "/"
+        scope = {**scope, "path": path.removeprefix("/v1") if path.startswith("/v1/") else path}
         await self._app(scope, receive, send)
 
 
@@ -41,9 +42,10 @@ def create_app(gateway: Gateway, service: ResponseService, loader: FileLoader, o
     app.state.responses = service
     app.state.loader = loader
     app.state.outputs = outputs
+    app.state.realtime_sessions = realtime.SessionLimit()
     app.add_middleware(ByteBudgetMiddleware)
     handle_errors(app)
-    jobs = (chat, completions, responses, images, transcriptions, speech, embeddings, tokenize)
+    jobs = (chat, completions, responses, realtime, images, transcriptions, speech, embeddings, tokenize)
     for routes in (*jobs, status, openapi, pages):
         app.include_router(routes.router)
     app.include_router(status.unserved)
@@ -57,9 +59,11 @@ def guarded(app: ASGIApp, policy: Policy) -> ASGIApp:
     if policy.cors_origins:
         shown = ["x-request-id", "retry-after", "x-should-retry", "content-disposition"]
         app = CORSMiddleware(app, policy.cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
-    return _PathMiddleware(AccessLogMiddleware(app if policy.api_keys else OriginMiddleware(app, policy)))
+    return _PathMiddleware(AccessLogMiddleware(OriginMiddleware(app, policy)))
 
 
 def _is_public(scope: Scope) -> bool:
-    """The static pages and the description need no API key, and a signed URL is checked by its route."""
+    """The pages and the description need no API key. A signed URL or a client secret is checked by its route."""
+    if scope["type"] == "websocket":
+        return scope["path"] == realtime.PATH and has_client_secret(scope)
     return scope["path"] in pages.PATHS or scope["path"] == openapi.PATH or is_signed_request(scope)

@@ -27,6 +27,7 @@ REQUESTS = _counter("requests", "Requests that have ended; 499 if the client lef
 REQUEST_TIME = _seconds("request", "From a request's first byte to its reply's last.", "route")
 OPEN_REQUESTS = Gauge("despina_open_requests", "Requests that are being answered.", registry=REGISTRY)
 OPEN_CALLS = Gauge("despina_open_calls", "Calls to Triton that have not ended.", registry=REGISTRY)
+OPEN_SESSIONS = Gauge("despina_open_sessions", "Sessions of the Realtime API.", registry=REGISTRY)
 RETRIES = _counter("retries", "Calls that went on to another replica.")
 BROKEN_STREAMS = _counter("broken_streams", "Replies that failed after their status was sent.", "status")
 

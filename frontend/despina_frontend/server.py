@@ -15,6 +15,7 @@ import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from despina_frontend.api.images.outputs import Outputs
+from despina_frontend.api.realtime.connection import MAX_EVENT_BYTES
 from despina_frontend.api.responses.service import ResponseService
 from despina_frontend.app import create_app, guarded
 from despina_frontend.http.errors import error_response
@@ -126,7 +127,10 @@ async def run_frontend(
         guarded(create_app(gateway, responses, loader, Outputs(store, output_root)), policy),
         http=partial(BoundedProtocol, idle=OrderedDict()),  # type: ignore[arg-type]
         lifespan="off",
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=MAX_EVENT_BYTES,
+        ws_per_message_deflate=False,  # Audio hardly shrinks, and the cores are wanted for the models.
+        ws_ping_timeout=None,  # A client that is slow to read is also slow to answer. Sessions have their own limit.
         log_config=None,
         access_log=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,

@@ -11,6 +11,7 @@ from despina_backends.diffusion.kind import IMAGES
 from despina_backends.embedding.kind import EMBEDDINGS
 from despina_backends.llm.kind import CHAT
 from despina_backends.tts.kind import SPEECH
+from despina_backends.turn.kind import SILERO, TURN_DETECTION
 from despina_backends.vision.kind import VISION
 from despina_wire.errors import SetupError
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 Kind: TypeAlias = ModelKind["GraphSpec"]
 
 KINDS: list[Kind] = [
+    TURN_DETECTION,
     IMAGES,
     SPEECH,
     EMBEDDINGS,
@@ -35,6 +37,8 @@ STAGES = {stage.name: stage for kind in KINDS for stage in kind.stages}
 
 def kind_of(source: str, *, reads_weights: bool = True) -> Kind:
     """Downloads only small files, and none for a model that was served before."""
+    if source == SILERO:
+        return TURN_DETECTION
     marker_files = ["config.json", *(name for kind in KINDS for name in kind.marker_files)]
     checkpoint = find_config(source, marker_files)
     config = checkpoint.read("config.json")

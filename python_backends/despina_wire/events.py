@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from despina_wire import asr, embedding, images, tts  # noqa: F401 (they define events)
+from despina_wire import asr, embedding, images, tts, turn  # noqa: F401 (they define events)
 from despina_wire.base import BaseEvent, RunsOn
 from despina_wire.base import Failed as Failed
 from despina_wire.base import StageReport as StageReport

@@ -66,6 +66,19 @@ def spend(num_bytes: int) -> None:
         raise busy("The server is busy with other large requests")
 
 
+def resize(num_bytes: int) -> None:
+    """For a session, which lets bytes go again, and outlives a refusal: count this many in place of all so far."""
+    if share := _share.get(None):
+        before = share.num_bytes
+        try:
+            if num_bytes > before:
+                spend(num_bytes - before)
+            before = num_bytes
+        finally:
+            share.num_bytes = before
+            share.budget.shares.add(share)
+
+
 def hold_until_done(task: asyncio.Task[None]) -> None:
     """Keep this request's share for work that may outlive its reply."""
     if share := _share.get(None):

@@ -12,6 +12,7 @@ from despina_frontend.middleware.auth import HEALTH_PATHS
 from despina_wire.logs import fields, request_id, request_log
 
 _VALID_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 _UNLOGGED_PATHS = (*HEALTH_PATHS, "/metrics")
 
 
@@ -26,8 +27,8 @@ class AccessLogMiddleware:
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
+            if message["type"] in _FIRST_MESSAGES:
+                status = message.get("status", 101)
                 message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", name.encode())]}
             await send(message)
 
@@ -42,5 +43,5 @@ class AccessLogMiddleware:
             route, seconds = getattr(scope.get("route"), "path", "none"), time.perf_counter() - began
             REQUESTS.labels(route, status).inc()
             REQUEST_TIME.labels(route).observe(seconds)
-            extra = fields(method=scope["method"], route=route, status=status, ms=round(seconds * 1000, 1))
+            extra = fields(method=scope.get("method", "GET"), route=route, status=status, ms=round(seconds * 1000, 1))
             request_log.info("request", extra=extra)

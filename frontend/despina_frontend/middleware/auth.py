@@ -12,11 +12,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from despina_frontend.http.errors import error_response
 from despina_frontend.middleware import Policy
 from despina_wire.events import Failed
-from despina_wire.origins import refusal
+from despina_wire.origins import is_own_origin, refusal
 
 HEALTH_PATHS = ("/health/live", "/health/ready", "/health")
 FILES_PATH = "/images/files/"
 """Generated images. A signed URL opens one with no API key, since a browser can send none."""
+KEY_SUBPROTOCOL = "openai-insecure-api-key."
+"""A browser can give a WebSocket no header, so it offers a subprotocol of this name and the key."""
 
 current_owner: ContextVar[str] = ContextVar("current_owner", default="")
 """`owner_of` the request that this task serves, for code that has no request at hand."""
@@ -32,7 +34,11 @@ def owner_of(request: HTTPConnection) -> str:
 
     Requests with no key share one owner. Stored rows hold this value, so the way it is derived must never change.
     """
-    return hashlib.sha256(f"despina owner:{presented_key(request.headers)}".encode()).hexdigest()
+    return owner_of_key(presented_key(request.headers))
+
+
+def owner_of_key(key: str) -> str:
+    return hashlib.sha256(f"despina owner:{key}".encode()).hexdigest()
 
 
 class ApiKeyMiddleware:
@@ -44,6 +50,10 @@ class ApiKeyMiddleware:
         self._is_public = is_public
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for offered in scope.get("subprotocols", ()):
+            if offered.startswith(KEY_SUBPROTOCOL):
+                header = b"authorization", f"Bearer {offered.removeprefix(KEY_SUBPROTOCOL)}".encode()
+                scope["headers"] = [*scope["headers"], header]
         request = HTTPConnection(scope)
         key = presented_key(request.headers)
         given = _digest(key)  # Comparing digests hides a key's length, and summing hides which key matched.
@@ -59,7 +69,10 @@ class ApiKeyMiddleware:
 
 
 class OriginMiddleware:
-    """Protects a server that has no API key from other sites' pages, by the Host and Origin headers."""
+    """Protects a server that has no API key from other sites' pages, by the Host and Origin headers.
+
+    CORS does not apply to a WebSocket, so its origin is checked on a server with keys too.
+    """
 
     def __init__(self, app: ASGIApp, policy: Policy) -> None:
         self._app = app
@@ -68,7 +81,13 @@ class OriginMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, policy = Headers(scope=scope), self._policy
         host, origin, reached_at = headers.get("host", ""), headers.get("origin"), scope["server"][0]
-        refused = refusal(host, origin, reached_at, policy.allowed_hosts, policy.cors_origins)
+        refused = None
+        if not policy.api_keys:
+            refused = refusal(host, origin, reached_at, policy.allowed_hosts, policy.cors_origins)
+        elif scope["type"] == "websocket" and not any(
+            is_own_origin(origin, name, policy.cors_origins) for name in (host, *policy.allowed_hosts)
+        ):
+            refused = Failed(403, "'Origin' is another site's; add that with --cors-origin.", code="origin_not_allowed")
         await (error_response(refused) if refused else self._app)(scope, receive, send)
 
 

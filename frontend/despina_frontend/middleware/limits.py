@@ -25,6 +25,9 @@ class DeadlineMiddleware:
         self._seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # A session ends itself, with an event that says why.
+            await self._app(scope, receive, send)
+            return
         has_begun = False
 
         async def send_and_note(message: Message) -> None:
@@ -52,7 +55,8 @@ class DrainMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         policy, path = self._policy, scope["path"]
-        is_new_work = scope["method"] == "POST" and not path.endswith("/cancel")
+        is_new_work = scope["type"] == "websocket" or (scope["method"] == "POST" and not path.endswith("/cancel"))
+        scope["policy"] = policy  # A session has to watch for the drain, or it would hold that up to the end.
         if policy.is_draining and (is_new_work or path in ("/health/ready", "/health")):
             response = error_response(unavailable("The server is shutting down.").event)
             response.headers["Connection"] = "close"

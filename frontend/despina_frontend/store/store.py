@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
-from fastapi import Request
+from starlette.requests import HTTPConnection
 
 from despina_frontend.http.byte_budget import lock_if_large
 from despina_frontend.store.records import BusyError, default_path
@@ -183,7 +183,7 @@ async def open_store(url: str | None, days: int) -> AsyncIterator[Store]:
         await store.close()
 
 
-def store_of(request: Request) -> Store:
+def store_of(request: HTTPConnection) -> Store:
     store: Store = request.app.state.responses.store
     return store
 

@@ -19,6 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from despina_backends.core.sharing import ROSTER_VARIABLE
 from despina_backends.registry import Kind
+from despina_backends.turn.kind import SILERO, TURN_DETECTION
 from despina_tools.settings import Settings
 from despina_tools.supervisor.custom_stages import check_joins, inherit_stages, warn_of_unused
 from despina_tools.supervisor.http import refusal
@@ -44,6 +45,7 @@ from despina_wire.errors import RequestError, SetupError, unavailable
 from despina_wire.logs import log
 from despina_wire.packing import Packed
 
+_HEARING_JOBS = {"transcription", "audio_input"}
 _STATUS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 _QUEUE_GAUGES = {
     "requests": ("despina_stage_requests", "Requests that a stage has taken and not finished."),
@@ -233,14 +235,22 @@ class Supervisor:
 
 
 def adapt_repository(repository: Repository, settings: Settings, kinds: list[Kind]) -> None:
-    """Apply the command line, whose models are of these kinds."""
+    """Apply the command line, whose models are of these kinds. A model that hears gets a turn detector beside it."""
     repository.set_checkpoints(settings.checkpoints)
     models = [repository.template_for(kind) for kind in kinds] or repository.models()
+    sources, jobs = list(settings.models), {job for model in models for job in model.get("jobs").split()}
+    if adds_vad := bool(jobs & _HEARING_JOBS) and TURN_DETECTION.name not in jobs:
+        models.append(repository.template_for(TURN_DETECTION))
+        detector = repository.main_stage(models[-1].name)
+        detector.set("checkpoint", detector.get("checkpoint") or SILERO)
+        sources.append(detector.get("checkpoint"))
     for model in models:
         inherit_stages(repository, model)
     warn_of_unused(repository, models)
     if settings.models:
-        repository.serve_only(list(zip(settings.models, models, strict=True)))
+        repository.serve_only(list(zip(sources, models, strict=True)))
+    if adds_vad:
+        repository.entries[models[-1].name].set("load", "on_first_use")
     check_joins(repository)
     repository.override(settings.parameters)
     repository.set_devices(settings.devices)

@@ -1,0 +1,1 @@
+"""The Realtime API: a spoken conversation over a WebSocket."""

@@ -1,0 +1,81 @@
+"""A session's WebSocket. Events are queued without waiting, so the state that they report changes in one step."""
+
+import asyncio
+import secrets
+from contextlib import suppress
+
+import msgspec
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from despina_frontend.http.body import Body
+from despina_frontend.http.errors import error_body
+from despina_wire.events import Failed
+
+MAX_EVENT_BYTES = 16 << 20
+"""A larger message closes the socket, since it cannot be skipped without being read."""
+
+_MAX_UNSENT_BYTES = 8 << 20
+_CLOSE_SECONDS = 2
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class Connection:
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._unsent: asyncio.Queue[bytes] = asyncio.Queue()
+        self._num_unsent_bytes = 0
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._writer = asyncio.create_task(self._write())
+
+    def emit(self, kind: str, /, **fields: object) -> None:
+        event = msgspec.json.encode({"type": kind, "event_id": new_id("event"), **fields})
+        self._unsent.put_nowait(event)
+        self._count(len(event))
+
+    def emit_error(self, cause: Failed, event_id: str | None = None) -> None:
+        self.emit("error", error=error_of(cause) | {"event_id": event_id})
+
+    async def wait_for_room(self) -> None:
+        """Whatever makes events waits here between two steps, which bounds what a slow reader leaves unsent."""
+        await self._has_room.wait()
+
+    async def receive(self) -> bytes | None:
+        """The next message, or None once the client has gone."""
+        await self.wait_for_room()
+        message = await self._socket.receive()
+        if message["type"] == "websocket.disconnect":
+            return None
+        return message.get("bytes") or (message.get("text") or "").encode()
+
+    async def close(self, code: int) -> None:
+        try:
+            with suppress(TimeoutError, WebSocketDisconnect, RuntimeError):  # The last: the client has closed it.
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await self._unsent.join()
+                    await self._socket.close(code)
+        finally:
+            self._writer.cancel()
+
+    async def _write(self) -> None:
+        while True:
+            event = await self._unsent.get()
+            with suppress(WebSocketDisconnect, RuntimeError):  # `receive` learns of it too, and ends the session.
+                await self._socket.send_text(event.decode())
+            self._count(-len(event))
+            self._unsent.task_done()
+
+    def _count(self, num_bytes: int) -> None:
+        self._num_unsent_bytes += num_bytes
+        if self._num_unsent_bytes > _MAX_UNSENT_BYTES:
+            self._has_room.clear()
+        else:
+            self._has_room.set()
+
+
+def error_of(cause: Failed) -> Body:
+    error: Body = error_body(cause)["error"]
+    return error

@@ -1,0 +1,3 @@
+from despina_backends.stages.detect_turn import DetectTurnStage
+
+TritonPythonModel = DetectTurnStage

@@ -1,0 +1,1 @@
+"""Turn detection: whether someone speaks, and whether they have finished."""
