@@ -45,7 +45,7 @@ from despina_wire.errors import RequestError, SetupError, unavailable
 from despina_wire.logs import log
 from despina_wire.packing import Packed
 
-_HEARING_JOBS = {"transcription", "audio_input"}
+_HEARING_JOBS = {"transcription", "audio"}
 _STATUS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 _QUEUE_GAUGES = {
     "requests": ("despina_stage_requests", "Requests that a stage has taken and not finished."),

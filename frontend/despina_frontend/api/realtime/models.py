@@ -31,7 +31,7 @@ class Models:
 
     @property
     def hears_natively(self) -> bool:
-        return self.chat is not None and "audio_input" in self.chat.jobs
+        return self.chat is not None and "audio" in self.chat.jobs
 
     @property
     def can_hear(self) -> bool:
@@ -56,7 +56,7 @@ async def find_models(gateway: Gateway, settings: SessionSettings) -> Models:
         asr: ServedModel | None = await gateway.find(asr_name, "transcription")
     else:
         asr = await _first(gateway, "transcription")
-    can_speak = chat is not None and bool("audio_output" in chat.jobs or await _first(gateway, "speech"))
+    can_speak = chat is not None and bool("voice" in chat.jobs or await _first(gateway, "speech"))
     return Models(chat_name, chat, asr, await _first(gateway, "turn_detection"), can_speak)
 
 
