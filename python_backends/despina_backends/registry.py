@@ -10,6 +10,7 @@ from despina_backends.core.quantized.config import READABLE, UnknownQuantization
 from despina_backends.diffusion.kind import IMAGES
 from despina_backends.embedding.kind import EMBEDDINGS
 from despina_backends.llm.kind import CHAT
+from despina_backends.omni.kind import OMNI
 from despina_backends.tts.kind import SPEECH
 from despina_backends.turn.kind import SILERO, TURN_DETECTION
 from despina_backends.vision.kind import VISION
@@ -26,6 +27,7 @@ KINDS: list[Kind] = [
     SPEECH,
     EMBEDDINGS,
     TRANSCRIPTION,
+    OMNI,
     VISION,
     CHAT,
 ]
@@ -42,8 +44,6 @@ def kind_of(source: str, *, reads_weights: bool = True) -> Kind:
     marker_files = ["config.json", *(name for kind in KINDS for name in kind.marker_files)]
     checkpoint = find_config(source, marker_files)
     config = checkpoint.read("config.json")
-    if "thinker_config" in config:
-        raise SetupError(f"Cannot serve '{source}': one model that hears and speaks is not served; name one for each.")
     if kind := next((kind for kind in KINDS if kind.matches(checkpoint)), None):
         if reads_weights:
             _check_quantization(source, checkpoint, kind)
@@ -63,7 +63,7 @@ def _check_quantization(source: str, checkpoint: Checkpoint, kind: Kind) -> None
         raise SetupError(
             f"Cannot serve '{source}': it is quantized with {name}, which is not read; {remedy}."
         ) from None
-    if quantization and (CHAT not in (kind, kind.extends) or checkpoint.is_encoder_decoder()):
+    if quantization and (CHAT not in (kind, *kind.bases) or checkpoint.is_encoder_decoder()):
         cause = f"it is quantized with {quantization.method}, which is read only for causal language models"
         raise SetupError(f"Cannot serve '{source}': {cause}; give the original.")
 

@@ -82,6 +82,15 @@ class Segment(msgspec.Struct, kw_only=True, omit_defaults=True):
     """These two are filled only on request."""
 
 
+class Clip(BaseEvent, tag="clip"):
+    """A part of a recording, which an omni model's prompt stage cuts at pauses. A chat then transcribes each."""
+
+    start: float
+    end: float
+    wav: bytes = b""
+    """Base64 in JSON. It is empty if the part holds only silence or steady noise."""
+
+
 class Transcribed(BaseEvent, tag="transcribed"):
     """One more window of the recording."""
 

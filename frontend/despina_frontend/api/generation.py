@@ -117,6 +117,19 @@ class ChatFields(GenerationFields):
     resize_shape: _Shape = Field(default_factory=list)
     """A box that images are shrunk into: one side for both, or two."""
     mm_processor_kwargs: JsonObject = Field(default_factory=dict)
+    use_audio_in_video: bool | None = None
+    """Whether an omni model hears the sound tracks of videos. It may be in `mm_processor_kwargs` too."""
+
+    @model_validator(mode="after")
+    def _merge_use_audio_in_video(self) -> Self:
+        """False is what every model does, so only true is passed on."""
+        inner = self.mm_processor_kwargs.pop("use_audio_in_video", None)
+        if not isinstance(inner, bool | None):
+            raise FieldError("must have true or false for 'use_audio_in_video'", "mm_processor_kwargs")
+        merge_alias(self, "mm_processor_kwargs", "use_audio_in_video", inner)
+        if self.use_audio_in_video:
+            self.mm_processor_kwargs["use_audio_in_video"] = True
+        return self
 
     @model_validator(mode="after")
     def _merge_thinking_budgets(self) -> Self:

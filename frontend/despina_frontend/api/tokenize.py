@@ -103,7 +103,7 @@ async def _run(request: Request, name: str, job: TokenizeRequest | DetokenizeReq
     """The stage's answer, and the model's context length."""
     gateway = gateway_of(request)
     chat = job.prompt if isinstance(job, TokenizeRequest) else None
-    if isinstance(chat, ChatRequest) and chat.has_attachment("image", "video"):
+    if isinstance(chat, ChatRequest) and chat.has_attachment("image", "video", "audio"):
         model = await gateway.find_chat_model(name, chat)
         await loader_of(request).load(chat)
     else:

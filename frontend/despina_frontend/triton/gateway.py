@@ -16,7 +16,7 @@ from despina_frontend.triton.calls import Call, Uploads, cancel_work
 from despina_frontend.triton.replicas import Replica, ReplicaGroup, ReplicaPool, any_serving, not_ready
 from despina_frontend.triton.routing import holders_of, route
 from despina_wire.catalogue import ServedModel
-from despina_wire.errors import RequestError, unavailable
+from despina_wire.errors import RequestError, cannot_honour, unavailable
 from despina_wire.logs import prompt_log
 from despina_wire.requests import ChatRequest, TokenizeRequest
 from despina_wire.sampling import Lora, Sampling
@@ -89,8 +89,10 @@ class Gateway:
         raise model_not_found(name, capable)
 
     async def find_chat_model(self, name: str, request: ChatRequest) -> ServedModel:
-        """If a request with images names no model, it gets the first vision model."""
+        """If a request with media names no model, it gets the first that can take them."""
         model = await self.find(name, "chat")
+        if "audio" not in model.jobs and (hearing := self._hearing_model(name, model, request)):
+            return hearing
         param = _first_param(request, "image", "video")
         if not param or "vision" in model.jobs:
             return model
@@ -102,6 +104,14 @@ class Gateway:
         since = f", since {cause}" if cause else ""
         message = f"The model '{model.id}' does not take images or video, as in '{param}'{since}; {remedy}."
         raise RequestError(message, param)
+
+    async def find_transcriber(self, name: str) -> ServedModel:
+        """Whisper, or else a chat model that hears."""
+        await self._recent_models()
+        hearing = self._for_job("audio")
+        is_chosen = name in _ALIASES and not self._for_job("transcription")
+        named = (model for model in hearing if is_chosen or model.id == name)
+        return next(named, None) or await self.find(name, "transcription")
 
     async def find_image_model(self, name: str, modalities: object) -> ServedModel | None:
         """The image or video model that a chat request is meant for. None if it is meant for a language model."""
@@ -168,6 +178,22 @@ class Gateway:
         capable = [model for model in self._pool.models if job in model.jobs]
         return sorted(capable, key=lambda model: not holders_of(self.replicas, [beside, model])) if beside else capable
 
+    def _hearing_model(self, name: str, deaf: ServedModel, request: ChatRequest) -> ServedModel | None:
+        """The model that takes a request in place of one that cannot hear it, even through Whisper."""
+        wants_tracks = bool(request.mm_processor_kwargs.get("use_audio_in_video"))
+        if not (wants_tracks or (request.has_attachment("audio") and not self._for_job("transcription"))):
+            return None
+        hearing = self._for_job("audio")
+        if hearing and name in _ALIASES:
+            return hearing[0]
+        remedy = f"use {', '.join(each.id for each in hearing)}" if hearing else "no served model does"
+        if wants_tracks:
+            raise cannot_honour("use_audio_in_video", f"the model '{deaf.id}' does not hear; {remedy}")
+        if hearing and (param := _first_param(request, "audio")):
+            cause = "and no model is served to transcribe for it"
+            raise RequestError(f"The model '{deaf.id}' does not take sound, as in '{param}', {cause}; {remedy}.", param)
+        return None
+
     def _unknown_group_error(self, group: ReplicaGroup) -> RequestError:
         if not self._pool.groups[1:]:
             return not_ready(group.replicas)
@@ -176,12 +202,13 @@ class Gateway:
     def _path(self, model: ServedModel, request: msgspec.Struct) -> list[ServedModel]:
         """The models that the request passes, in order."""
         counted = request.prompt if isinstance(request, TokenizeRequest) else None
-        if isinstance(counted, ChatRequest) and (param := _first_param(counted, "audio")):
+        hears = "audio" in model.jobs
+        if isinstance(counted, ChatRequest) and not hears and (param := _first_param(counted, "audio")):
             raise RequestError("Audio has no tokens until it is transcribed; send its transcript.", param)
         if not isinstance(request, ChatRequest):
             return [model]
         audio_param = _first_param(request, "audio")
-        before = [self._first("transcription", audio_param, model)] if audio_param else []
+        before = [self._first("transcription", audio_param, model)] if audio_param and not hears else []
         after = [self._first("speech", "modalities", model)] if request.speech else []
         return [*before, model, *after]
 

@@ -36,13 +36,25 @@ _FOREGROUND_DECIBELS = 20
 _MIN_FRAMES = _SYLLABLE_FRAMES + 2 * _EDGE_FRAMES
 
 
-def log_mel(samples: Samples, filters: NDArray[np.float32]) -> Features:
+def mel_filters(num_mels: int) -> NDArray[np.float32]:
+    """[frequencies, mels]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mels."""
+    log_step = np.log(6.4) / 27
+    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / log_step, num_mels + 2)
+    edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(log_step * (mels - 15)))
+    hertz = np.fft.rfftfreq(_FFT_SAMPLES, 1 / SAMPLE_RATE)
+    triangles = [np.interp(hertz, each, [0, 2 / (each[2] - each[0]), 0]) for each in sliding_window_view(edges, 3)]
+    return np.array(triangles, np.float32).T
+
+
+def log_mel(samples: Samples, filters: NDArray[np.float32], window_samples: int = WINDOW_SAMPLES) -> Features:
     """The spectrogram of a whole window, padded with silence after the samples."""
-    padded = np.pad(np.pad(samples, (0, WINDOW_SAMPLES - len(samples))), _FFT_SAMPLES // 2, "reflect")
-    num_touched = min(WINDOW_FRAMES, (len(samples) + _FFT_SAMPLES) // FRAME_SAMPLES + 1)
-    spectrum = np.fft.rfft(sliding_window_view(padded, _FFT_SAMPLES)[::FRAME_SAMPLES][:num_touched] * _TAPER)
-    power = np.zeros((WINDOW_FRAMES, filters.shape[1]), np.float32)
-    power[:num_touched] = (spectrum.real**2 + spectrum.imag**2).astype(np.float32) @ filters
+    padded = np.pad(np.pad(samples, (0, window_samples - len(samples))), _FFT_SAMPLES // 2, "reflect")
+    power = np.zeros((window_samples // FRAME_SAMPLES, filters.shape[1]), np.float32)
+    num_touched = min(len(power), (len(samples) + _FFT_SAMPLES) // FRAME_SAMPLES + 1)
+    frames = sliding_window_view(padded, _FFT_SAMPLES)[::FRAME_SAMPLES][:num_touched]
+    for start in range(0, num_touched, WINDOW_FRAMES):  # A long sound's whole spectrum would take gigabytes.
+        spectrum = np.fft.rfft(frames[start : start + WINDOW_FRAMES] * _TAPER)
+        power[start : start + len(spectrum)] = (spectrum.real**2 + spectrum.imag**2).astype(np.float32) @ filters
     levels = np.log10(np.maximum(power, _MIN_POWER))
     return np.asarray((np.maximum(levels, levels.max() - 8) + 4) / 4, np.float32)
 
@@ -58,6 +70,11 @@ def foreground(features: Features) -> NDArray[np.bool_]:
     levels = _levels(features)
     overall = levels.mean(0)
     return np.asarray(_rises(levels).any(0) & (overall > np.percentile(overall, 98) - _FOREGROUND_DECIBELS))
+
+
+def quietest_frame(features: Features) -> int:
+    """The middle of the quietest stretch that is as long as a pause."""
+    return int(sliding_window_view(features.mean(1), _PAUSE_FRAMES).mean(1).argmin()) + _PAUSE_FRAMES // 2
 
 
 def pauses(features: Features, num_parts: int) -> list[int]:

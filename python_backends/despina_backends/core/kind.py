@@ -101,3 +101,8 @@ class ModelKind(Generic[Spec_co]):
     """What a model is taken to need until it has been downloaded."""
     work_bytes: int = 0
     """What KV caches leave free, on its GPU or on the host, for the values that it has only while it works."""
+
+    @property
+    def bases(self) -> "list[ModelKind[Spec_co]]":
+        """The kind that it extends, and those that that one does."""
+        return [self.extends, *self.extends.bases] if self.extends else []

@@ -1,8 +1,11 @@
-"""A prompt with images or video inside the engine: what the caches and the decoder take in place of their tokens."""
+"""A prompt with images, video or sound in the engine: what the caches and the decoder take in place of their tokens."""
 
 import hashlib
+from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
+from msgspec import structs
 
 from despina_backends.llm.runners.base import Floats, MultimodalChunk, text_positions
 from despina_backends.llm.runners.chunk import Chunk
@@ -13,22 +16,25 @@ class MultimodalPrompt:
     def __init__(self, token_ids: list[int], tiles: list[Tile]) -> None:
         self._token_ids = token_ids
         self._tiles = [(tile, _rows_of(tile)) for tile in tiles]
-        self._positions = _positions(len(token_ids), tiles)
-        self._position_lag = len(token_ids) - int(self._positions.max()) - 1
+        self._positions = mrope_positions(len(token_ids), tiles)
+        self._position_lag = np.float32(len(token_ids) - 1) - self._positions.max()
         """How far the position of a token after the prompt is behind its index."""
         self.cache_ids = list(token_ids)
         """The token ids, with a negative hash in each tile's place, so that only equal images share a prefix."""
         self.spans = [range(tile.start, tile.stop) for tile in tiles]
         for tile, rows in self._tiles:
-            digest = hashlib.sha256(repr((tile.rows, tile.columns, tile.moment)).encode())
+            digest = hashlib.sha256(repr(structs.replace(tile, embeddings=None)).encode())
             digest.update(rows.data)
             self.cache_ids[tile.start : tile.stop] = [~int.from_bytes(digest.digest())] * len(rows)
+        if self._positions[-1].max() < self._positions.max():
+            # The reply goes on from the highest position, but in a later prompt it would go on from the last.
+            self.cache_ids[-1] = ~abs(self.cache_ids[-1])
 
     def fill(self, chunk: Chunk) -> MultimodalChunk:
         """What the runner needs for a chunk of `cache_ids`, and of the tokens after them."""
         start, stop = chunk.start, chunk.stop
         token_ids = self._token_ids[start:stop]
-        later = text_positions(start + len(token_ids) - self._position_lag, stop - self._position_lag)
+        later = text_positions(start + len(token_ids), stop) - self._position_lag
         return MultimodalChunk(
             chunk.slot,
             start,
@@ -51,15 +57,31 @@ def _rows_of(tile: Tile) -> Floats:
     return np.frombuffer(tile.embeddings.data, np.float32).reshape(tile.stop - tile.start, -1)
 
 
-def _positions(length: int, tiles: list[Tile]) -> Floats:
-    """M-RoPE's. Text goes on from the highest position so far. Tiles with no text between are frames of one video."""
+def mrope_positions(length: int, tiles: Sequence[Tile]) -> Floats:
+    """[length, 3]: each token's time, row and column. They need not be whole numbers.
+
+    Tiles with no text between are parts of one video. Text goes on from the highest position of the tile before it.
+    """
     parts: list[Floats] = []
-    done = following = origin = 0
-    for tile in tiles:
-        if tile.start > done:
-            origin = following + tile.start - done
-            parts.append(text_positions(following, origin))
-        grid = np.indices((1, tile.rows, tile.columns), np.float32).reshape(3, -1).T
-        parts.append(grid + np.array([origin + tile.moment, origin, origin], np.float32))
-        done, following = tile.stop, max(following, int(parts[-1].max()) + 1)
-    return np.concatenate([*parts, text_positions(following, following + length - done)])
+    done, following, origin = 0, 0.0, 0.0
+    for before, tile in pairwise([None, *tiles, None]):
+        if count := (tile.start if tile else length) - done:
+            steps = np.ones(count, np.float32)
+            steps[0] = 0
+            if before and before.has_paired_markers:
+                steps[1:2] = 0
+            if tile and tile.has_paired_markers:
+                steps[-1] = 0
+            parts.append(np.repeat(following + steps.cumsum()[:, None], 3, axis=1))
+            origin = float(parts[-1][-1, 0]) + 1
+        if tile:
+            parts.append(origin + _positions_within(tile))
+            done, following = tile.stop, float(parts[-1].max()) + 1
+    return np.concatenate(parts)
+
+
+def _positions_within(tile: Tile) -> Floats:
+    if tile.is_sound:
+        return text_positions(0, tile.num_tokens) + np.float32(tile.moment)
+    grid = np.indices((1, tile.rows, tile.columns), np.float32).reshape(3, -1).T
+    return grid + np.array([tile.moment, tile.top, tile.left], np.float32)

@@ -42,7 +42,7 @@ class PromptEngine(Engine[RawRequest]):
     def _parse(self, packed: Packed, job: Job) -> None:
         request = decode_request(packed)
         chat = request.prompt if isinstance(request, TokenizeRequest) else request
-        if isinstance(chat, ChatRequest) and chat.has_attachment("video"):
+        if isinstance(chat, ChatRequest) and chat.has_attachment("video", "audio"):
             self._videos.submit(job, partial(self._process, request, job))
         else:
             self._process(request, job)

@@ -25,19 +25,30 @@ _MAX_ECHO_CHARACTERS = 1 << 24
 
 
 class Tile(Record, kw_only=True):
-    """A run of a prompt's tokens that stands for an image, a part of one, or a moment of a video."""
+    """A run of a prompt's tokens that stands for an image, a part of one, a moment of a video, or a sound."""
 
     start: Count = 0
     rows: Annotated[int, Meta(ge=1)]
     columns: Annotated[int, Meta(ge=1)]
-    moment: Count = 0
+    moment: Annotated[float, Meta(ge=0, le=2**24)] = 0
     """Its position in time, from the start of its video."""
+    top: Annotated[int, Meta(ge=0, le=2**24)] = 0
+    left: Annotated[int, Meta(ge=0, le=2**24)] = 0
+    """Where it lies in its frame, if a sound track divides that."""
+    is_sound: bool = False
+    """It is one row, whose tokens follow each other in time."""
+    has_paired_markers: bool = False
+    """The two tokens before its video share one position, and so do the two after."""
     embeddings: Blob | None = None
-    """[rows * columns, width] in float32, from the see stage."""
+    """[rows * columns, width] in float32, from the see stage or the listen stage."""
 
     @property
     def stop(self) -> int:
-        return self.start + self.rows * self.columns
+        return self.start + self.num_tokens
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rows * self.columns
 
 
 class Pictures(Record, kw_only=True):

@@ -108,6 +108,7 @@ class Frames:
     seconds: list[float]
     """When each is first shown."""
     duration: float
+    has_sound: bool
 
 
 def sample_frames(data: bytes, param: str, *, fps: float, max_frames: int, longest_side: int) -> Frames:
@@ -118,7 +119,7 @@ def sample_frames(data: bytes, param: str, *, fps: float, max_frames: int, longe
         start = timeline.start
         duration = (timeline.end - start) * tick
         count = max(1, round(min(duration * fps, max_frames, len(timeline.shown))))
-        frame_pixels = stream.width * stream.height
+        frame_pixels, has_sound = stream.width * stream.height, bool(stream.container.streams.audio)
         plan = _affordable(timeline, count, frame_pixels, param)
     deadline = time.monotonic() + _MAX_WORK_SECONDS
     shown = _images(data, param, plan, longest_side, deadline)
@@ -129,7 +130,8 @@ def sample_frames(data: bytes, param: str, *, fps: float, max_frames: int, longe
     if not shown:
         raise _no_frames(param)
     size = next(iter(shown.values())).size
-    return Frames([each.resize(size) for each in shown.values()], [(at - start) * tick for at in shown], duration)
+    images = [each.resize(size) for each in shown.values()]
+    return Frames(images, [(at - start) * tick for at in shown], duration, has_sound)
 
 
 def _images(data: bytes, param: str, plan: DecodePlan, longest_side: int, deadline: float) -> dict[int, Image.Image]:

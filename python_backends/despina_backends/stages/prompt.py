@@ -4,6 +4,7 @@ from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.prompt_engine import PromptEngine
+from despina_backends.omni.kind import hears
 from despina_backends.stages.adapter import EngineStage
 
 
@@ -14,6 +15,10 @@ class PromptStage(EngineStage[PromptOptions]):
     @staticmethod
     def load_engine(options: PromptOptions) -> PromptEngine:
         checkpoint = find_checkpoint(options.checkpoint, with_weights=False)
+        if hears(checkpoint):
+            from despina_backends.omni.prompt_engine import OmniPromptEngine
+
+            return OmniPromptEngine(checkpoint, options)
         if "vision_config" in checkpoint.read("config.json"):
             from despina_backends.vision.families import why_text_only  # These import Pillow and FFmpeg.
             from despina_backends.vision.input_processor import VisionInputProcessor

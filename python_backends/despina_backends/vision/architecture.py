@@ -58,18 +58,15 @@ Step = Norm | Linear | Activation | Join | Pool | Standardize
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture:
-    shape: VisionEncoderShape
+class Transformer:
+    """The layers and the projector, which an audio encoder has too."""
+
     width: int
     num_layers: int
     num_heads: int
     activation: str
     epsilon: float
 
-    patches: str
-    position_table: str = ""
-    """A tensor. It has a row for each patch, in their order, unless the shape gives its form."""
-    input_norm: str = ""
     frequencies: Floats | None = None
     """Of the rotation, as `AxialRotary` takes them."""
 
@@ -95,8 +92,18 @@ class Architecture:
     """For tensors that are not stored as the graph takes them, by how their names end."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Transformer):
+    shape: VisionEncoderShape
+    patches: str
+    position_table: str = ""
+    """A tensor. It has a row for each patch, in their order, unless the shape gives its form."""
+    input_norm: str = ""
+
+
 def plain_name(name: str) -> str:
     """A tensor's name, without the wrappers that differ among the versions of transformers."""
+    name = name.removeprefix("thinker.")
     name = re.sub(r"^model\.|(?<=vision_tower\.)vision_model\.|(?<=_proj\.)linear\.", "", name)
     return name.replace("_projection_weight", "_projection.weight")
 

@@ -21,9 +21,10 @@ or, if a patch may mix any number of them:
 It gives `embeddings`, as the decoder takes them.
 """
 
+from abc import ABC, abstractmethod
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from transformers import AutoConfig
@@ -45,6 +46,7 @@ from despina_backends.vision.architecture import (
     Pool,
     Standardize,
     Step,
+    Transformer,
     plain_name,
 )
 from despina_backends.vision.families import FAMILIES
@@ -54,9 +56,11 @@ _OPTIMAL_TOKENS, _MAX_TOKENS = 256, 4096
 """How many of the decoder's tokens one crop becomes, in a TensorRT engine."""
 _SAMPLE_SIDE = 6
 
+TransformerT = TypeVar("TransformerT", bound=Transformer)
 
-class VisionEncoderEmitter:
-    def __init__(self, graph: GraphWriter, weights: Weights, arch: Architecture, matmul: MatMul) -> None:
+
+class EncoderEmitter(ABC, Generic[TransformerT]):
+    def __init__(self, graph: GraphWriter, weights: Weights, arch: TransformerT, matmul: MatMul) -> None:
         self._graph = graph
         self._weights = weights
         self._arch = arch
@@ -82,24 +86,12 @@ class VisionEncoderEmitter:
         joined = graph.op("Concat", reduce(self._step, arch.projector, x), *deep, axis=1)
         graph.output(joined, "embeddings", ["merged", "width"])
 
+    @abstractmethod
     def _embed(self) -> str:
-        graph, arch, shape = self._graph, self._arch, self._arch.shape
-        patches = graph.input("patches", np.float32, ["tokens", 3 * shape.num_frames * shape.patch_side**2])
-        # Rounding the pixels would lose faint detail, and save under one percent.
-        x = self._linear(patches, arch.patches, matmul=matmul_for("fp32"))
-        if arch.position_table:
-            x = graph.op("Add", x, self._positions(self._constant(arch.position_table)))
-        return self._norm(x, arch.input_norm) if arch.input_norm else x
+        """From the graph's inputs to the first layer's, [tokens, width]."""
 
-    def _positions(self, table: str) -> str:
-        graph, shape = self._graph, self._arch.shape
-        if not shape.table_form:
-            return table
-        if not (count := NUM_TAPS.get(shape.table_form)):
-            return graph.op("MatMul", graph.input("row_weights", np.float32, ["tokens", shape.table_side**2]), table)
-        around = graph.op("Gather", table, graph.input("taps", np.int64, ["tokens", count]))
-        mixed = graph.op("MatMul", graph.input("tap_weights", np.float32, ["tokens", 1, count]), around)
-        return graph.op("Flatten", mixed, axis=1)
+    @abstractmethod
+    def _merge(self, x: str, step: Join | Pool) -> str: ...
 
     def _attention(self, x: str, layer: int) -> str:
         graph, arch, prefix = self._graph, self._arch, self._arch.layer.format(layer)
@@ -130,25 +122,22 @@ class VisionEncoderEmitter:
         return self._linear(self._graph.op("Mul", hidden, self._linear(x, *gated)) if gated else hidden, last)
 
     def _step(self, x: str, step: Step) -> str:
-        graph, square, width = self._graph, self._arch.shape.merge_side**2, self._arch.width
+        graph = self._graph
         match step:
             case Norm(name, epsilon):
-                return self._norm(x, name, epsilon, width)
+                return self._norm(x, name, epsilon, self._arch.width)
             case Linear(name):
                 return self._linear(x, name)
             case Activation(kind):
                 return self._activate(x, kind)
-            case Join():
-                return graph.op("Reshape", x, graph.ints(-1, square * width))
-            case Pool(scale):
-                squares = graph.op("Reshape", x, graph.ints(-1, square, width))
-                return graph.op("Mul", graph.op("ReduceMean", squares, graph.ints(1), keepdims=0), graph.scalar(scale))
+            case Join() | Pool():
+                return self._merge(x, step)
             case Standardize(bias, factors):
                 return graph.op("Mul", graph.op("Sub", x, self._constant(bias)), self._constant(factors))
 
     def _activate(self, x: str, kind: str) -> str:
         if kind not in ACTIVATIONS:
-            raise ValueError(f"its vision encoder's activation, {kind}, is not supported")
+            raise ValueError(f"its encoder's activation, {kind}, is not supported")
         activation, attributes = ACTIVATIONS[kind]
         return self._graph.op(activation, x, **attributes)
 
@@ -158,8 +147,11 @@ class VisionEncoderEmitter:
         weight = np.concatenate([self._tensor(f"{name}.weight") for name in names])
         y = (matmul or self._matmul)(graph, self._clip(x, names[0], "input"), weight.reshape(len(weight), -1))
         if f"{names[0]}.bias" in self._weights:
-            y = graph.op("Add", y, graph.constant(np.concatenate([self._tensor(f"{name}.bias") for name in names])))
+            y = graph.op("Add", y, graph.constant(np.concatenate([self._bias(name) for name in names])))
         return self._clip(y, names[0], "output")
+
+    def _bias(self, linear: str) -> Floats:
+        return self._tensor(f"{linear}.bias")
 
     def _is_clipped(self, linear: str) -> bool:
         return f"{linear}.input_min" in self._weights
@@ -186,11 +178,39 @@ class VisionEncoderEmitter:
         return next((rewrite(stored) for end, rewrite in self._arch.rewrites.items() if name.endswith(end)), stored)
 
 
+class VisionEncoderEmitter(EncoderEmitter[Architecture]):
+    def _embed(self) -> str:
+        graph, arch, shape = self._graph, self._arch, self._arch.shape
+        patches = graph.input("patches", np.float32, ["tokens", 3 * shape.num_frames * shape.patch_side**2])
+        # Rounding the pixels would lose faint detail, and save under one percent.
+        x = self._linear(patches, arch.patches, matmul=matmul_for("fp32"))
+        if arch.position_table:
+            x = graph.op("Add", x, self._positions(self._constant(arch.position_table)))
+        return self._norm(x, arch.input_norm) if arch.input_norm else x
+
+    def _positions(self, table: str) -> str:
+        graph, shape = self._graph, self._arch.shape
+        if not shape.table_form:
+            return table
+        if not (count := NUM_TAPS.get(shape.table_form)):
+            return graph.op("MatMul", graph.input("row_weights", np.float32, ["tokens", shape.table_side**2]), table)
+        around = graph.op("Gather", table, graph.input("taps", np.int64, ["tokens", count]))
+        mixed = graph.op("MatMul", graph.input("tap_weights", np.float32, ["tokens", 1, count]), around)
+        return graph.op("Flatten", mixed, axis=1)
+
+    def _merge(self, x: str, step: Join | Pool) -> str:
+        graph, square, width = self._graph, self._arch.shape.merge_side**2, self._arch.width
+        if isinstance(step, Join):
+            return graph.op("Reshape", x, graph.ints(-1, square * width))
+        squares = graph.op("Reshape", x, graph.ints(-1, square, width))
+        return graph.op("Mul", graph.op("ReduceMean", squares, graph.ints(1), keepdims=0), graph.scalar(step.scale))
+
+
 class VisionEncoderBuilder:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self._weights = Weights(checkpoint, plain_name)
-        self._architecture = FAMILIES[config.model_type].encoder(config)
+        self._architecture = FAMILIES[config.model_type].encoder(getattr(config, "thinker_config", config))
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
         with write_graph(folder / GRAPH_FILE) as graph:

@@ -36,33 +36,36 @@ _MAX_FRAME_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class _AttachmentPlan:
+class AttachmentPlan:
     replacement: PromptReplacement
     items: list[VisionItem]
     frame_bytes: int = 0
+    has_sound_track: bool = False
+    sound: Blob | None = None
+    """Its samples, for a model that hears."""
 
 
 class _AttachmentPlanner:
     def __init__(self, processor: ImageProcessor[Any]) -> None:
         self._processor = processor
-        self._videos: Cache[_AttachmentPlan] = Cache(_VIDEO_CACHE_BYTES)
+        self._videos: Cache[AttachmentPlan] = Cache(_VIDEO_CACHE_BYTES)
 
-    def plan(self, attachment: Attachment, request: ChatRequest, kwargs: Any) -> _AttachmentPlan:
+    def plan(self, attachment: Attachment, request: ChatRequest, kwargs: Any) -> AttachmentPlan:
         if attachment.kind == "image":
             return self._image(attachment, request.resize_shape, kwargs)
         key = content_key(request.cache_salt, attachment.file.data, attachment.detail, request.resize_shape, kwargs)
         return self._videos.get(key) or self._video(key, attachment, request.resize_shape, kwargs)
 
-    def _image(self, attachment: Attachment, box: list[int], kwargs: Any) -> _AttachmentPlan:
+    def _image(self, attachment: Attachment, box: list[int], kwargs: Any) -> AttachmentPlan:
         param = attachment.param
         size = _within(image_size(attachment.file.data, param), box)
         planned = self._processor.image(size, attachment.detail, kwargs)
         if any(max(crop.size) > MAX_SIDE for crop in planned.crops):
             raise RequestError(f"The image in '{param}' is too narrow for its length.", param)
         item = ImageItem(file=attachment.file, param=param, sizes=[size, *planned.sizes], crops=planned.crops)
-        return _AttachmentPlan(planned.replacement, [item])
+        return AttachmentPlan(planned.replacement, [item])
 
-    def _video(self, key: bytes, attachment: Attachment, box: list[int], kwargs: VideoKwargs) -> _AttachmentPlan:
+    def _video(self, key: bytes, attachment: Attachment, box: list[int], kwargs: VideoKwargs) -> AttachmentPlan:
         processor, detail = self._processor, attachment.detail
         assert isinstance(processor, VideoProcessor), "no other has a placeholder for video"
         frames = sample_frames(
@@ -80,7 +83,8 @@ class _AttachmentPlanner:
         pixels += pixels[-1:] * (-len(pixels) % count)
         tiles = (Blob(b"".join(pixels[at : at + count])) for at in range(0, len(pixels), count))
         items: list[VisionItem] = [FramesItem(pixels=tile, size=size) for tile in tiles]
-        plan = _AttachmentPlan(processor.video(size, frames.seconds, frames.duration), items, sum(map(len, pixels)))
+        replacement = processor.video(size, frames.seconds, frames.duration)
+        plan = AttachmentPlan(replacement, items, sum(map(len, pixels)), frames.has_sound)
         self._videos.put(key, plan, plan.frame_bytes)
         return plan
 
@@ -115,12 +119,12 @@ class VisionInputProcessor(InputProcessor):
     def _chat_task(self, request: ChatRequest) -> Task:
         refuse_attachments(request, *{"audio", "video"} - self._kinds)
         kwargs = self._processor.parse_kwargs(request.mm_processor_kwargs)
-        if not request.has_attachment("image", "video"):
+        if not request.has_attachment(*self._kinds):
             return self._rendered_task(request, self._renderer.render(request))
         rendered, attachments = self._render(request)
         first, *others = self._placeholder.split(self._processor.before_expanding(rendered.text))
         if len(others) != len(attachments):
-            message = "The chat template has no place for every image; put them in the user's messages."
+            message = "The chat template has no place for every attachment; put them in the user's messages."
             raise RequestError(message, request.names.messages)
         plans = self._plans(attachments, request, kwargs)
         text = first + "".join(plan.replacement.text + after for plan, after in zip(plans, others, strict=True))
@@ -130,6 +134,12 @@ class VisionInputProcessor(InputProcessor):
             return task
         tiles = [tile for plan in plans for tile in plan.replacement.tiles]
         task.tiles = self._with_starts(tiles, task.prompts[0].token_ids)
+        return self._encoders_task(task, plans)
+
+    def _plan(self, attachment: Attachment, request: ChatRequest, kwargs: Any) -> AttachmentPlan:
+        return self._planner.plan(attachment, request, kwargs)
+
+    def _encoders_task(self, task: Task, plans: list[AttachmentPlan]) -> Task:
         return VisionTask(**task_fields(task), items=[item for plan in plans for item in plan.items])
 
     def _pictures(self, request: ChatRequest, text: str, attachments: list[Attachment]) -> Pictures:
@@ -179,15 +189,15 @@ class VisionInputProcessor(InputProcessor):
         messages = [marked(message) for message in request.messages]
         return self._renderer.render(structs.replace(request, messages=messages), in_parts), shown
 
-    def _plans(self, attachments: list[Attachment], request: ChatRequest, kwargs: Any) -> list[_AttachmentPlan]:
+    def _plans(self, attachments: list[Attachment], request: ChatRequest, kwargs: Any) -> list[AttachmentPlan]:
         """Stop at the first attachment that does not fit, so that the rest are never opened."""
         plans, num_tokens, num_bytes = [], 0, 0
         for attachment in attachments:
-            plans.append(plan := self._planner.plan(attachment, request, kwargs))
-            num_tokens += sum(tile.rows * tile.columns for tile in plan.replacement.tiles)
+            plans.append(plan := self._plan(attachment, request, kwargs))
+            num_tokens += sum(tile.num_tokens for tile in plan.replacement.tiles)
             num_bytes += plan.frame_bytes
             if num_tokens > self._context_length:
-                found = f"has at least {num_tokens} for images"
+                found = f"has at least {num_tokens} for {'media' if 'audio' in self._kinds else 'images'}"
                 raise context_exceeded(self._context_length, found, request.names.messages)
             if num_bytes > _MAX_FRAME_BYTES:
                 message = f"The videos' frames take more than {_MAX_FRAME_BYTES >> 20} MiB; lower 'max_frames'."
@@ -196,11 +206,11 @@ class VisionInputProcessor(InputProcessor):
 
     def _with_starts(self, tiles: list[Tile], token_ids: list[int]) -> list[Tile]:
         positions = [index for index, token_id in enumerate(token_ids) if token_id in self._tile_ids]
-        if len(positions) < sum(tile.rows * tile.columns for tile in tiles):
-            message = "'truncate_prompt_tokens' would cut into an image or a video; leave that out instead."
+        if len(positions) < sum(tile.num_tokens for tile in tiles):
+            message = "'truncate_prompt_tokens' would cut into an image, a video or a sound; leave that out instead."
             raise RequestError(message, "truncate_prompt_tokens")
         placed, used = [], 0
         for tile in tiles:
             placed.append(structs.replace(tile, start=positions[used]))
-            used += tile.rows * tile.columns
+            used += tile.num_tokens
         return placed

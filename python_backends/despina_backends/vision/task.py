@@ -69,10 +69,11 @@ VisionItem = ImageItem | FramesItem
 
 class VisionTask(Task, kw_only=True, tag="see"):
     items: list[VisionItem]
-    """They give the embeddings of `tiles`, in order."""
+    """They give the embeddings of the `tiles` that are not sound, in order."""
 
     def __post_init__(self) -> None:
-        if sum(crop.num_tiles for item in self.items for crop in item.crops) != len(self.tiles):
+        num_whole = sum(not (tile.is_sound or tile.top or tile.left) for tile in self.tiles)
+        if sum(crop.num_tiles for item in self.items for crop in item.crops) != num_whole:
             raise ValueError("The items do not make as many tiles as the prompt has")
 
 

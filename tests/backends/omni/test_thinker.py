@@ -8,12 +8,11 @@ from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.weight_size import measure_weights
 from support.engines import Run, running_engine
-from support.omni_checkpoints import FAMILIES, IDS, load_omni
+from support.omni_checkpoints import IDS, load_omni
 
 PROMPT = list(range(20, 70))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     ("options", "runner"),
     [({}, "onnxruntime+kernels"), pytest.param({"runner": "torch"}, "torch", marks=pytest.mark.slow)],
@@ -28,7 +27,6 @@ def test_it_writes_what_transformers_writes(tiny_omni, family, options, runner):
     np.testing.assert_allclose([each.logprob for each in run.tokens()], logits.log_softmax(-1).amax(-1), atol=5e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 def test_its_end_its_context_and_its_size_are_its_own(tiny_omni, family):
     whole, mute = (find_checkpoint(str(tiny_omni(family, talker))) for talker in (True, False))
     assert TextModel.read(whole).eos_ids == {IDS["im_end"]}

@@ -21,16 +21,15 @@ HANDLES_EVENTS = "handles_events"
 
 
 def inherit_stages(repository: Repository, model: Entry) -> None:
-    """Give a model the custom stages of the kind that it extends: those of its template, and of its default models."""
-    if (kind := model.kind.extends) is None:
-        return
-    bases = [each for each in repository.models() if each.kind is kind]
-    # Each job has its own default: the first text model may do only completions.
-    defaults = [next((base for base in bases if job in base.get("jobs").split()), None) for job in kind.jobs]
-    for base in bases:
-        if base in defaults or base.name == kind.name:
-            _inherit_code(repository, model, base)
-            _inherit_steps(repository, model, base)
+    """Give a model the custom stages of the kinds that it extends: those of their templates and default models."""
+    for kind in model.kind.bases:
+        bases = [each for each in repository.models() if each.kind is kind]
+        # Each job has its own default: the first text model may do only completions.
+        defaults = [next((base for base in bases if job in base.get("jobs").split()), None) for job in kind.jobs]
+        for base in bases:
+            if base in defaults or base.name == kind.name:
+                _inherit_code(repository, model, base)
+                _inherit_steps(repository, model, base)
 
 
 def check_joins(repository: Repository) -> None:

@@ -12,6 +12,7 @@ from starlette.datastructures import UploadFile
 from despina_frontend.api.fields import section
 from despina_frontend.api.openapi import describe
 from despina_frontend.api.schema import parse
+from despina_frontend.api.transcriptions.by_chat import transcribe_by_chat
 from despina_frontend.api.transcriptions.schema import LIST_FIELDS, TranscriptionForm, TranslationForm
 from despina_frontend.api.transcriptions.stream import TEXT_MEDIA_TYPES, Transcript, TranscriptionReply
 from despina_frontend.api.usage import usage_fields
@@ -28,8 +29,9 @@ from despina_wire.asr import (
     TranscriptionRequest,
     UploadRequest,
 )
+from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError
-from despina_wire.events import Accepted, Done
+from despina_wire.events import Accepted, Done, Event
 from despina_wire.packing import Blob
 
 router = APIRouter()
@@ -86,10 +88,11 @@ async def _transcribe(gateway: Gateway, body: TranscriptionForm) -> AsyncGenerat
     """A stream's events, or the one body that they fold into."""
     transcript = Transcript(body)
     with closing(body.file.file):
-        model = await gateway.find(body.model, "transcription")
+        model = await gateway.find_transcriber(body.model)
         request, uploads = await _split_upload(body.file, body.to_wire())
-        with gateway.call(model, request, stream=body.stream, uploads=uploads) as call:
-            async for event in call:
+        transcribe = _whisper_events if "transcription" in model.jobs else transcribe_by_chat
+        async with aclosing(transcribe(gateway, model, body, request, uploads)) as events:
+            async for event in events:
                 deltas = transcript.add(event) if isinstance(event, Transcribed) else []
                 if body.stream:
                     for delta in [{}] if isinstance(event, Accepted) else deltas:
@@ -97,6 +100,14 @@ async def _transcribe(gateway: Gateway, body: TranscriptionForm) -> AsyncGenerat
                 if isinstance(event, Done):
                     metrics = usage_fields(event, body.return_stage_metrics)
     yield transcript.last_body() | metrics
+
+
+async def _whisper_events(
+    gateway: Gateway, model: ServedModel, form: TranscriptionForm, request: TranscriptionRequest, uploads: Uploads
+) -> AsyncGenerator[Event, None]:
+    with gateway.call(model, request, stream=form.stream, uploads=uploads) as call:
+        async for event in call:
+            yield event
 
 
 async def _split_upload(file: UploadFile, params: TranscriptionParams) -> tuple[TranscriptionRequest, Uploads]:

@@ -7,7 +7,7 @@ from typing import Any
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.models.families import has_graph
 from despina_backends.vision.architecture import Architecture
-from despina_backends.vision.families import gemma3, gemma4, lfm2, mistral3, qwen, smolvlm
+from despina_backends.vision.families import gemma3, gemma4, lfm2, mistral3, qwen, qwen_omni, smolvlm
 from despina_backends.vision.processors import ImageProcessor
 from despina_wire.errors import SetupError
 
@@ -28,6 +28,14 @@ FAMILIES = {
     "qwen3_vl_moe": VisionFamily(qwen.Qwen3VLProcessor, qwen.qwen3_encoder),
     "qwen3_5": VisionFamily(qwen.Qwen3VLProcessor, qwen.qwen35_encoder),
     "qwen3_5_moe": VisionFamily(qwen.Qwen3VLProcessor, qwen.qwen35_encoder),
+    **dict.fromkeys(
+        ("qwen2_5_omni", "qwen2_5_omni_thinker"),
+        VisionFamily(qwen_omni.Qwen25OmniProcessor, qwen_omni.qwen25_omni_encoder),
+    ),
+    **dict.fromkeys(
+        ("qwen3_omni_moe", "qwen3_omni_moe_thinker"),
+        VisionFamily(qwen_omni.Qwen3OmniProcessor, qwen_omni.qwen3_omni_encoder),
+    ),
     "gemma3": VisionFamily(gemma3.Gemma3Processor, gemma3.gemma3_encoder),
     "gemma4": VisionFamily(gemma4.Gemma4Processor, gemma4.gemma4_encoder),
     "mistral3": VisionFamily(mistral3.PixtralProcessor, mistral3.mistral3_encoder),
@@ -37,7 +45,7 @@ FAMILIES = {
 
 def why_text_only(checkpoint: Checkpoint) -> str:
     """Why a checkpoint whose config.json has a `vision_config` takes no images, or nothing if it takes them."""
-    config = checkpoint.read("config.json")
+    config = checkpoint.config()
     family = config.get("model_type")
     if family not in FAMILIES:
         return f"the vision encoder of its family, '{family}', is not supported"

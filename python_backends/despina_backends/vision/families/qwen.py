@@ -48,7 +48,7 @@ class QwenKwargs(VideoKwargs, kw_only=True):
 class Qwen2VLProcessor(VideoProcessor[QwenKwargs]):
     """Encodes an image as one tile at about its own size, and a video as one tile for every two frames."""
 
-    kwargs_type = QwenKwargs
+    kwargs_type: type[QwenKwargs] = QwenKwargs
     defaults = {
         "resample": Image.Resampling.BICUBIC,
         **CLIP_COLOURS,
@@ -71,7 +71,7 @@ class Qwen2VLProcessor(VideoProcessor[QwenKwargs]):
     def image(self, size: Size, detail: str, kwargs: QwenKwargs) -> ImagePlan:
         fitted = fit_pixels(size, self._token_side, *self._bounds(detail, kwargs))
         tile = self._tile(fitted)
-        return ImagePlan(PromptReplacement(_IMAGE * tile.stop, [tile]), [Crop(size=fitted)])
+        return ImagePlan(PromptReplacement(self.placeholders["image"] * tile.stop, [tile]), [Crop(size=fitted)])
 
     def frame_pixels(self, detail: str, kwargs: QwenKwargs) -> int:
         return min(self._bounds(detail, kwargs)[1], _FRAME_TOKENS * self._token_side**2)
@@ -83,14 +83,17 @@ class Qwen2VLProcessor(VideoProcessor[QwenKwargs]):
     def video(self, size: Size, seconds: list[float], duration: float) -> PromptReplacement:
         interval = self._interval(duration / len(seconds) * self.frames_per_tile)
         count = math.ceil(len(seconds) / self.frames_per_tile)
-        tiles = [self._tile(size, int(index * interval)) for index in range(count)]
-        return PromptReplacement(_VIDEO * sum(tile.stop for tile in tiles), tiles)
+        tiles = [self._tile(size, self._moment(index * interval)) for index in range(count)]
+        return PromptReplacement(self.placeholders["video"] * sum(tile.stop for tile in tiles), tiles)
 
     def _interval(self, seconds: float) -> float:
         """How far apart in position two tiles are, if they are this far apart in time."""
         return 1
 
-    def _tile(self, size: Size, moment: int = 0) -> Tile:
+    def _moment(self, exact: float) -> float:
+        return int(exact)
+
+    def _tile(self, size: Size, moment: float = 0) -> Tile:
         return Tile(rows=size[1] // self._token_side, columns=size[0] // self._token_side, moment=moment)
 
     def _bounds(self, detail: str, kwargs: QwenKwargs) -> tuple[int, int]:
@@ -152,7 +155,7 @@ def qwen2_encoder(config: Any) -> Architecture:
         queries_keys_values=["attn.qkv"],
         attention_output="attn.proj",
         mlp=["mlp.fc1", "mlp.fc2"],
-        projector=[Norm("visual.merger.ln_q"), Join(), *_mlp("visual.merger.mlp.0", "visual.merger.mlp.2")],
+        projector=[Norm("visual.merger.ln_q"), Join(), *gelu_mlp("visual.merger.mlp.0", "visual.merger.mlp.2")],
         frequencies=np.kron(np.eye(2, dtype=np.float32), frequencies),
     )
 
@@ -177,7 +180,11 @@ def qwen35_encoder(config: Any) -> Architecture:
         shape=structs.replace(arch.shape, table_form="bilinear", table_side=table_side),
         position_table="visual.pos_embed.weight",
         mlp=["mlp.linear_fc1", "mlp.linear_fc2"],
-        projector=[Norm("visual.merger.norm"), Join(), *_mlp("visual.merger.linear_fc1", "visual.merger.linear_fc2")],
+        projector=[
+            Norm("visual.merger.norm"),
+            Join(),
+            *gelu_mlp("visual.merger.linear_fc1", "visual.merger.linear_fc2"),
+        ],
     )
 
 
@@ -185,12 +192,12 @@ def qwen3_encoder(config: Any) -> Architecture:
     """Qwen3.5's, with DeepStack."""
 
     def merger(prefix: str) -> list[Step]:
-        return [Join(), Norm(f"{prefix}.norm"), *_mlp(f"{prefix}.linear_fc1", f"{prefix}.linear_fc2")]
+        return [Join(), Norm(f"{prefix}.norm"), *gelu_mlp(f"{prefix}.linear_fc1", f"{prefix}.linear_fc2")]
 
     layers = enumerate(config.vision_config.deepstack_visual_indexes)
     deepstack = {layer: merger(f"visual.deepstack_merger_list.{index}") for index, layer in layers}
     return replace(qwen35_encoder(config), deepstack_projectors=deepstack)
 
 
-def _mlp(first: str, second: str) -> list[Step]:
+def gelu_mlp(first: str, second: str) -> list[Step]:
     return [Linear(first), Activation("gelu"), Linear(second)]

@@ -1,0 +1,1 @@
+"""Sound on its way into an omni model: the audio encoder, and the listen stage that runs it."""
