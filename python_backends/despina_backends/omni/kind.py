@@ -7,6 +7,7 @@ from despina_backends.omni.audio.spec import ListenOptions, audio_encoder_spec
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import GraphSpec
 from despina_backends.vision.kind import VISION, takes_images
+from despina_wire.errors import SetupError
 
 _FAMILIES = ("qwen2_5_omni", "qwen3_omni_moe")
 
@@ -26,6 +27,8 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     from despina_backends.runtime.graph import prepare_graph
 
     options = stage_options(source, parameters, "listen", ListenOptions)
+    if options.engine_url:
+        raise SetupError(f"--engine-url cannot serve '{source}', whose encoders give embeddings; leave it out.")
     prepared = VISION.prepare(source, parameters)
     prepared.include(prepare_graph(audio_encoder_spec(find_checkpoint(source)), place(options), shares_weights=True))
     return prepared
