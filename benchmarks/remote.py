@@ -91,7 +91,9 @@ async def tokens_per_second(session: aiohttp.ClientSession, url: str, num_stream
     async def stream() -> int:
         body = {"model": model, "prompt": random.sample(range(1000, 20_000), PROMPT_TOKENS), "temperature": 1}
         body |= {"max_tokens": num_tokens, "ignore_eos": True, "stream": True}
-        async with session.post(f"{url}/v1/completions", json=body | {"stream_options": {"include_usage": True}}) as sse:
+        async with session.post(
+            f"{url}/v1/completions", json=body | {"stream_options": {"include_usage": True}}
+        ) as sse:
             *_, usage, _ = (await sse.read()).strip().split(b"\n\n")
         return json.loads(usage.removeprefix(b"data: "))["usage"]["completion_tokens"]
 

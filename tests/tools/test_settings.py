@@ -39,3 +39,24 @@ def test_a_variable_that_holds_no_key_does_not_leave_the_server_open(monkeypatch
     monkeypatch.setenv("DESPINA_API_KEY", " , ")
     with pytest.raises(SetupError, match="DESPINA_API_KEY cannot be used"):
         read_settings([])
+
+
+@pytest.mark.parametrize("url", ["http://vllm:8000", "http://vllm:8000/", "http://vllm:8000/v1/"])
+def test_an_engine_takes_its_key_from_the_environment(monkeypatch, url):
+    monkeypatch.setenv("DESPINA_ENGINE_KEY", "secret")
+    settings = read_settings(["--triton-only", "--engine-url", url])
+    assert (settings.engine_url, settings.engine_key) == ("http://vllm:8000", "secret")
+    assert "secret" not in repr(settings)
+
+
+@pytest.mark.parametrize("url", ["http://me:secret@vllm", "http://vllm?key=secret", "secret:8000"])
+def test_an_engine_url_that_may_hold_a_secret_is_refused_unseen(capsys, url):
+    with pytest.raises(SystemExit):
+        read_settings(["--engine-url", url])
+    error = capsys.readouterr().err
+    assert "--engine-url" in error and "secret" not in error
+
+
+def test_an_engine_key_needs_an_engine():
+    with pytest.raises(SetupError, match="--engine-key has no effect without --engine-url"):
+        read_settings(["--engine-key", "secret"])

@@ -51,6 +51,11 @@ def test_a_mirror_that_knows_no_commit_serves_by_name(hub, remote):
     assert held(find_checkpoint("a/b").folder) == FILES
 
 
+def test_a_checkpoint_for_a_remote_engine_comes_without_its_weights(hub, remote):
+    names = held(find_checkpoint("a/b", with_weights=False).folder).keys()
+    assert names == {name for name in FILES if "safetensors" not in name} != FILES.keys()
+
+
 def test_a_mirror_that_lists_nothing_serves_by_name_and_is_not_taken_for_a_list(hub, remote):
     hub.lists_files = hub.knows_commits = False
     assert kind_of("a/b").name == "chat"

@@ -160,8 +160,7 @@ class RemoteEngine(Engine[Task]):
                 await asyncio.wait_for(self._is_suspect.wait(), CHECK_SECONDS)
             try:
                 await self._check()
-            except RequestError as error:
-                fault = error if isinstance(error, UpstreamError) else UpstreamError("refuses a check", error)
+            except UpstreamError as fault:
                 if str(fault) != self.outage():
                     log.warning("%s", fault.explained(url))
                 self._outage = fault

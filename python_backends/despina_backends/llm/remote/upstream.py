@@ -169,11 +169,11 @@ class Upstream:
         known, different = list(texts), UpstreamError("has a different tokenizer", may_pass=False)
         for start in range(0, len(known), _CHECKED_TOKENS):
             token_ids = known[start : start + _CHECKED_TOKENS]
-            try:
-                async with _in_time():
+            async with _in_time():
+                try:
                     answer = await self.ask("/detokenize", {"model": name, "tokens": token_ids}, _Detokenized)
-            except RefusalError:  # It has fewer tokens.
-                raise different from None
+                except RefusalError as error:  # As a rule it has fewer tokens.
+                    raise UpstreamError(different.cause, error, may_pass=False) from None
             if "".join(answer.prompt.split()) != "".join("".join(map(texts.__getitem__, token_ids)).split()):
                 raise different
 
@@ -259,9 +259,14 @@ def _explaining() -> Iterator[None]:
 
 @asynccontextmanager
 async def _in_time() -> AsyncIterator[None]:
+    """For our own checks, whose refusal is the upstream's fault and no client's."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             yield
+    except UpstreamError:
+        raise
+    except RequestError as error:
+        raise UpstreamError("refuses a check", error, may_pass=not isinstance(error, RefusalError)) from None
     except TimeoutError:
         raise SilenceError(f"has not answered for {_ANSWER_SECONDS} s") from None
 

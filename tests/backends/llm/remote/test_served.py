@@ -25,32 +25,27 @@ def schema(value):
 
 
 @pytest.fixture(scope="module")
-def front(server, small, tmp_path_factory):
+def front(server, small, sine_voice, tmp_path_factory):
     """Its copy of the checkpoint has no weights."""
     folder = tmp_path_factory.mktemp("weightless") / SMALL.rpartition("/")[2]
     shutil.copytree(small.folder, folder, ignore=shutil.ignore_patterns("*.safetensors", "onnx"))
-    with serving(folder, "--engine-url", f"{server.url}/v1") as running:
+    with serving(folder, sine_voice, "--engine-url", f"{server.url}/v1") as running:
         yield running
         assert "Traceback" not in running.log
 
 
-def comparable(response):
+def comparable(response, parse_float=float):
     assert response.status_code == 200, response.text
-    body = json.loads(response.text, parse_float=lambda text: pytest.approx(float(text), abs=2e-3))
+    body = response.json(parse_float=parse_float)
     for choice in body["choices"]:
         for call in choice.get("message", {}).get("tool_calls") or ():
             del call["id"]
-    usage = body["usage"]
-    return body["choices"], usage["prompt_tokens"], usage["completion_tokens"], usage.get("completion_tokens_details")
+    counts = [body["usage"].get(name) for name in ("prompt_tokens", "completion_tokens", "completion_tokens_details")]
+    return body["choices"], body.get("prompt_logprobs"), counts
 
 
 def same(ours, theirs):
-    choices, *counts = comparable(ours)
-    expected = theirs.json()["choices"]
-    for choice in expected:
-        for call in choice.get("message", {}).get("tool_calls") or ():
-            del call["id"]
-    assert (choices, counts) == (expected, list(comparable(theirs)[1:]))
+    assert comparable(ours) == comparable(theirs, lambda text: pytest.approx(float(text), abs=2e-3))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +64,7 @@ def same(ours, theirs):
         {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 60},
         {"tools": [WEATHER]},
         {"guided_regex": "[0-9]{3}-(yes|no)"},
-        schema({"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}),
+        schema({"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}),
         THINKS | {"thinking_budget": 3, "max_tokens": 16},
         THINKS | {"thinking_budget": 0, "max_tokens": 12, "logprobs": True},
         THINKS | {"thinking_budget": 3, "max_tokens": 16, "guided_choice": ["Good day", "Farewell"]},
@@ -150,6 +145,12 @@ def test_a_stream_has_the_whole_reply(front):
     assert text == front.chat().json()["choices"][0]["message"]["content"]
 
 
+def test_a_reply_is_spoken(front):
+    spoken = front.chat(modalities=["text", "audio"], audio={"voice": "alloy", "format": "wav"})
+    audio = spoken.json()["choices"][0]["message"]["audio"]
+    assert audio["transcript"] == front.chat().json()["choices"][0]["message"]["content"] and len(audio["data"]) > 1000
+
+
 def test_a_stored_response_is_continued(front):
     first = front.client.responses.create(model="default", input=user("Hello!"), max_output_tokens=16)
     second = front.client.responses.create(
@@ -167,6 +168,6 @@ def test_a_client_that_leaves_cancels_upstream(front, server):
 
 
 def test_the_model_is_described_without_the_upstreams_address(front, server):
-    (card,) = front.http.get("/v1/models").json()["data"]
+    card = front.http.get("/v1/models").json()["data"][0]
     assert (card["runner"], card["context_length"]) == ("vllm", 8192)
     assert server.url.rpartition(":")[2] not in json.dumps(card | {"created": 0})
