@@ -1,8 +1,13 @@
-"""A session's WebSocket. Events are queued without waiting, so the state that they report changes in one step."""
+"""A session's WebSocket, and the tasks that live as long as it does.
+
+Events are queued without waiting, so they and the state that they report change in one step.
+"""
 
 import asyncio
 import secrets
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -17,9 +22,29 @@ MAX_EVENT_BYTES = 16 << 20
 _MAX_UNSENT_BYTES = 8 << 20
 _CLOSE_SECONDS = 2
 
+_Result = TypeVar("_Result")
+
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class Tasks:
+    """A session's background work, which all ends with it."""
+
+    def __init__(self) -> None:
+        self._open: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        task = asyncio.create_task(work)
+        self._open.add(task)
+        task.add_done_callback(self._open.discard)
+        return task
+
+    async def close(self) -> None:
+        for task in self._open:
+            task.cancel()
+        await asyncio.gather(*self._open, return_exceptions=True)
 
 
 class Connection:

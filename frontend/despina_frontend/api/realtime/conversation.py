@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from despina_frontend.api.content import joined
 from despina_frontend.api.realtime.audio import as_wav
@@ -17,7 +17,10 @@ from despina_wire.requests import Attachment, Message, ToolCall
 MAX_ITEMS = 1024
 MAX_BYTES = 64 << 20
 """Past either, the oldest items are deleted."""
+MAX_NEW_BYTES = 32 << 20
+"""For the files of one item, or of one response's `input`."""
 
+_MS_PER_CHARACTER = 65
 _RETRIEVABLE_BYTES = 2 << 20
 """About a minute of the newest audio is kept even though the model reads only its transcript."""
 
@@ -34,7 +37,10 @@ class Recording:
 class Speech:
     """An assistant's audio, as far as it was sent: which text it says when."""
 
+    is_aligned: bool = True
+    """Whether each phrase's text came with its audio. An omni model's runs far ahead."""
     text: str = ""
+    is_whole: bool = False
     is_truncated: bool = False
     marks: list[tuple[int, float]] = field(default_factory=lambda: [(0, 0.0)])
     """Characters and milliseconds, at the start and at the end of each phrase."""
@@ -46,19 +52,24 @@ class Speech:
     def add(self, text: str, duration_ms: float) -> None:
         """Audio with no text goes on with the phrase before it."""
         self.text += text
-        self.marks[len(self.marks) - bool(self.marks[1:] and not text) :] = [
-            (len(self.text), self.duration_ms + duration_ms)
-        ]
+        mark = len(self.text), self.duration_ms + duration_ms
+        if self.marks[1:] and not text:
+            self.marks.pop()
+        self.marks.append(mark)
 
     def text_until(self, time_ms: float) -> str:
-        """Within a phrase the characters are taken to be evenly spaced. A word that was cut off is left out."""
-        for (start, start_ms), (end, end_ms) in zip(self.marks, self.marks[1:], strict=False):
+        """Between two marks the characters are taken to be evenly spaced. A word that was cut off is left out."""
+        for (start, start_ms), (end, end_ms) in pairwise(self.marks if self.is_aligned else self._estimated_marks()):
             if time_ms < end_ms:
                 cut = start + int((end - start) * (time_ms - start_ms) / (end_ms - start_ms))
                 if " " in self.text[start:end].strip() or self.text[start:end].isascii():
                     cut = max(start, self.text.rfind(" ", 0, cut + 1))
                 return self.text[:cut].rstrip()
         return self.text
+
+    def _estimated_marks(self) -> list[tuple[int, float]]:
+        at_usual_pace = max(self.duration_ms, len(self.text) * _MS_PER_CHARACTER)
+        return [(0, 0.0), (len(self.text), self.duration_ms if self.is_whole else at_usual_pace)]
 
 
 @dataclass(eq=False)
@@ -128,9 +139,9 @@ class Conversation:
         """The whole text stays in `speech`, since a client may know better than an estimate that came before."""
         assert item.speech is not None
         item.speech.is_truncated = True
-        item.body["content"][0]["transcript"] = item.speech.text_until(time_ms)
-        end_ms = int(min(time_ms, item.speech.duration_ms))
-        self._connection.emit("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end_ms)
+        end_ms = min(time_ms, item.speech.duration_ms)
+        item.body["content"][0]["transcript"] = item.speech.text_until(end_ms + 1)  # Clients round down.
+        self._connection.emit("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=int(end_ms))
 
     def delete(self, item: Item) -> None:
         self.items.remove(item)

@@ -5,6 +5,7 @@ Work starts at each pause, in case the turn ends there. If speech resumes, that 
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -209,10 +210,11 @@ class Listener:
         """By Smart Turn if it is served, and else by the transcript."""
         state = self._state
         pcm = self.buffer.read(turn.start_ms, self.buffer.checked_ms - self._endpointer.surplus_ms)
-        vad = await state.gateway.find("", "turn_detection")  # Its jobs are known once it has loaded.
-        if "end_of_turn" in vad.jobs:
-            request = EndOfTurnRequest(audio=Blob(pcm[-2 * END_OF_TURN_SAMPLES :]))
-            return (await ask(state.gateway, vad, request, EndOfTurn)).probability > 0.5
+        with suppress(RequestError):  # If its stage is down, the next call to the VAD reports that.
+            vad = await state.gateway.find("", "turn_detection")  # Its jobs are known once it has loaded.
+            if "end_of_turn" in vad.jobs:
+                request = EndOfTurnRequest(audio=Blob(pcm[-2 * END_OF_TURN_SAMPLES :]))
+                return (await ask(state.gateway, vad, request, EndOfTurn)).probability > 0.5
         return not turn.transcriber or sounds_finished((await turn.transcriber.transcribe(pcm)).text)
 
     async def _check_idle(self, timeout_ms: int, create_response: bool) -> None:

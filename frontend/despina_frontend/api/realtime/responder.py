@@ -171,7 +171,7 @@ class Responder:
             if response.is_in_conversation:
                 self.discard_draft()
             with call:
-                await response.read(call)
+                await response.read(call, is_aligned="voice" not in model.jobs)
         except Exception as error:
             self._end(response, logged_failure(error))
         else:

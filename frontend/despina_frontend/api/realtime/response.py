@@ -64,6 +64,7 @@ class Response:
         self._output: list[Item] = []
         self._calls: dict[int, _ToolCall] = {}
         self._plays_until = 0.0
+        self._is_aligned = True
         self._finish_reason: FinishReason | None = None
         connection.emit("response.created", response=self._body("in_progress"))
 
@@ -82,7 +83,9 @@ class Response:
         speech = self.message and self.message.speech
         return max(0.0, self._plays_until - time.monotonic()) * 1000 if speech and not speech.is_truncated else 0.0
 
-    async def read(self, call: Call) -> None:
+    async def read(self, call: Call, is_aligned: bool) -> None:
+        """`Speech` explains `is_aligned`."""
+        self._is_aligned = is_aligned
         async for event in call:
             if isinstance(event, Delta):
                 self._take_delta(event)
@@ -143,7 +146,7 @@ class Response:
     def _start_message(self) -> Item:
         message = self.message = self._start_item({"type": "message", "role": "assistant", "content": []})
         if self.settings.is_spoken:
-            message.speech, part = Speech(), {"type": "output_audio", "transcript": ""}
+            message.speech, part = Speech(self._is_aligned), {"type": "output_audio", "transcript": ""}
         else:
             part = {"type": "output_text", "text": ""}
         message.body["content"].append(part)
@@ -153,6 +156,8 @@ class Response:
     def _end_message(self, message: Item, status: str) -> None:
         part = message.body["content"][0]
         if message.speech:
+            message.speech.is_whole = self.done is not None
+            part["transcript"] = message.speech.text_until(message.speech.duration_ms)
             self._emit_part("response.output_audio.done")
             self._emit_part("response.output_audio_transcript.done", transcript=part["transcript"])
         else:

@@ -117,6 +117,7 @@ def _asked_in_url(socket: WebSocket) -> Body:
     query = socket.query_params
     if query.get("call_id"):
         raise RequestError("'call_id' joins a WebRTC or SIP call, and this server has none.", "call_id")
+    named = {"model": query["model"]} if query.get("model") else {}
     if query.get("intent") == "transcription":
-        return {"type": "transcription", "audio": {"input": {"transcription": {"model": query.get("model", "")}}}}
-    return {"model": query["model"]} if query.get("model") else {}
+        return {"type": "transcription", "audio": {"input": {"transcription": named} if named else {}}}
+    return named

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from despina_frontend.api.realtime import schema
 from despina_frontend.api.realtime.audio import Decoder, Encoder, as_base64, bytes_per_second
 from despina_frontend.api.realtime.connection import new_id
-from despina_frontend.api.realtime.conversation import Item, Recording
+from despina_frontend.api.realtime.conversation import MAX_NEW_BYTES, Item, Recording
 from despina_frontend.api.realtime.listener import Listener
 from despina_frontend.api.realtime.models import ask, check_settings, find_models
 from despina_frontend.api.realtime.responder import Responder
@@ -20,6 +20,7 @@ from despina_frontend.http.body import Body, parse_body
 from despina_frontend.http.byte_budget import resize
 from despina_frontend.media import FileLoader, Source, decode_inline
 from despina_frontend.middleware import Policy
+from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Done, Failed
 from despina_wire.packing import Blob
@@ -63,6 +64,7 @@ class Session:
         """Returns the code to close the socket with."""
         state = self._state
         state.connection.emit("session.created", session=self._body())
+        state.tasks.start(self._load(state.models.vad))
         watcher = state.tasks.start(self._watch())
         try:
             await asyncio.wait([state.tasks.start(self._read()), watcher], return_when=asyncio.FIRST_COMPLETED)
@@ -120,16 +122,15 @@ class Session:
         state.connection.emit("session.updated", session=self._body())
 
     async def _append(self, event: schema.AudioAppend) -> None:
-        if self._listener.buffer.end_ms == 0:
-            self._state.tasks.start(self._warm_up())
+        if self._listener.buffer.end_ms == 0 and not self._state.models.hears_natively:
+            self._state.tasks.start(self._load(self._state.models.asr))
         await self._listener.append(await _off_loop(len(event.audio), _decode_audio, event.audio, "audio"))
 
-    async def _warm_up(self) -> None:
-        """Have the model for transcription loaded before the first turn ends."""
-        state = self._state
-        if state.models.asr and state.models.asr.state != "loaded" and not state.models.hears_natively:
+    async def _load(self, model: ServedModel | None) -> None:
+        """Ahead of its first use, which reports any fault."""
+        if model and model.state != "loaded":
             with suppress(RequestError):
-                await ask(state.gateway, state.models.asr, DescribeRequest(), Done)
+                await ask(self._state.gateway, model, DescribeRequest(), Done)
 
     async def _commit(self, _: Schema) -> None:
         await self._listener.commit()
@@ -152,7 +153,7 @@ class Session:
         await self._listener.report(item)
         conversation.keep_within_limits(state.models.hears_natively)
 
-    async def _new_item(self, given: schema.NewItem, param: str) -> Item:
+    async def _new_item(self, given: schema.NewItem, param: str, room: int = MAX_NEW_BYTES) -> Item:
         body = given.model_dump(exclude={"content"}) | {"object": "realtime.item", "status": "completed"}
         item = Item(body | {"id": given.id or new_id("item")})
         if isinstance(given, schema.FunctionCallItem):
@@ -164,6 +165,9 @@ class Session:
                     item.files[index] = await self._load_picture(part, f"{param}.content[{index}]")
                 elif part.type == "input_audio" and part.audio is not None:
                     item.files[index] = await self._load_recording(part.audio, f"{param}.content[{index}].audio")
+                if item.num_bytes > room:
+                    message = f"With '{param}', the event's files are larger than {MAX_NEW_BYTES >> 20} MiB."
+                    raise RequestError(message, param, status=413)
         return item
 
     async def _load_picture(self, part: schema.ContentPart, param: str) -> Attachment:
@@ -219,16 +223,20 @@ class Session:
         if settings.is_spoken:
             state.models.require_speech("response.output_modalities")
         if settings.input is not None:
-            items = [await self._input_item(each, f"response.input[{at}]") for at, each in enumerate(settings.input)]
-            settings.input = []  # The items have its files now.
+            items, settings.input = await self._input_items(settings.input), []  # The items have its files now.
         self._responder.create(settings, items)
 
-    async def _input_item(self, given: schema.NewItem | schema.ItemReference, param: str) -> Item:
-        if isinstance(given, schema.ItemReference):
-            return self._state.conversation.find(given.id, f"{param}.id")
-        item = await self._new_item(given, param)
-        self._listener.transcribe(item, is_reported=False)
-        return item
+    async def _input_items(self, listed: list[schema.NewItem | schema.ItemReference]) -> list[Item]:
+        items, room = [], MAX_NEW_BYTES
+        for index, given in enumerate(listed):
+            if isinstance(given, schema.ItemReference):
+                items.append(self._state.conversation.find(given.id, f"response.input[{index}].id"))
+            else:
+                items.append(await self._new_item(given, f"response.input[{index}]", room))
+                self._listener.transcribe(items[-1], is_reported=False)
+            if (room := room - items[-1].num_bytes) < 0:
+                raise RequestError(f"'response.input' is larger than {MAX_NEW_BYTES >> 20} MiB.", "response.input")
+        return items
 
     async def _cancel_response(self, event: schema.ResponseCancel) -> None:
         self._responder.cancel(event.response_id)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from despina_frontend.api.realtime.connection import Connection
+from despina_frontend.api.realtime.connection import Connection, Tasks
 from despina_frontend.api.realtime.conversation import Conversation
 from despina_frontend.api.realtime.models import Models
 from despina_frontend.api.realtime.schema import SessionSettings
-from despina_frontend.api.realtime.transcripts import Tasks
 from despina_frontend.triton.gateway import Gateway
 
 

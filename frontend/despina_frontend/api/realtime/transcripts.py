@@ -2,13 +2,13 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 from msgspec.structs import asdict
 
 from despina_frontend.api.realtime.audio import as_wav
+from despina_frontend.api.realtime.connection import Tasks
 from despina_frontend.http.body import Body
 from despina_frontend.triton.gateway import Gateway
 from despina_wire.asr import Transcribed, TranscriptionParams, TranscriptionRequest
@@ -16,8 +16,6 @@ from despina_wire.catalogue import ServedModel
 from despina_wire.errors import logged_failure
 from despina_wire.events import Done, Failed, StageReport
 from despina_wire.packing import Blob
-
-_Result = TypeVar("_Result")
 
 _TRAILS_OFF = re.compile(
     r"(?:[,;:…—–-]|\.\.\.|\b(?:and|but|or|because|if|the|an|my|your|our|their|u+[hm]+|erm?)\.?|\ba)\Z",  # noqa: RUF001
@@ -28,24 +26,6 @@ _TRAILS_OFF = re.compile(
 def sounds_finished(text: str) -> bool:
     """Whisper ends nearly anything with a full stop, so only what clearly trails off counts as unfinished."""
     return not _TRAILS_OFF.search(text.strip())
-
-
-class Tasks:
-    """A session's background work, which all ends with it."""
-
-    def __init__(self) -> None:
-        self._open: set[asyncio.Task[Any]] = set()
-
-    def start(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
-        task = asyncio.create_task(work)
-        self._open.add(task)
-        task.add_done_callback(self._open.discard)
-        return task
-
-    async def close(self) -> None:
-        for task in self._open:
-            task.cancel()
-        await asyncio.gather(*self._open, return_exceptions=True)
 
 
 @dataclass
