@@ -10,7 +10,7 @@ from despina_backends.core.quantized.config import READABLE, UnknownQuantization
 from despina_backends.diffusion.kind import IMAGES
 from despina_backends.embedding.kind import EMBEDDINGS
 from despina_backends.llm.kind import CHAT
-from despina_backends.omni.kind import OMNI
+from despina_backends.omni.kind import AUDIO, OMNI
 from despina_backends.tts.kind import SPEECH
 from despina_backends.turn.kind import SILERO, TURN_DETECTION
 from despina_backends.vision.kind import VISION
@@ -28,6 +28,7 @@ KINDS: list[Kind] = [
     EMBEDDINGS,
     TRANSCRIPTION,
     OMNI,
+    AUDIO,
     VISION,
     CHAT,
 ]

@@ -45,6 +45,13 @@ class ServedModel(msgspec.Struct):
     deaths: int = 0
     """When this grows, the requests that it had will never end."""
     loads: list[StageLoad] = []
+    text_ensemble: str = ""
+    """Of a model that speaks by itself: its ensemble without the stages that do so. The two load together."""
+    voice_stages: list[str] = []
+    """Those stages."""
+
+    def stages(self, *, is_spoken: bool) -> list[str]:
+        return [stage for stage in self.cancel_at if is_spoken or stage not in self.voice_stages]
 
     @property
     def outage(self) -> str:

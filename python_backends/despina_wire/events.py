@@ -118,6 +118,8 @@ class Described(BaseEvent, tag="described"):
     max_sequences: int = 0
     why_no_images: str = ""
     """Set for a vision model that is served for text alone."""
+    voices: list[str] = []
+    """An omni model's speakers."""
 
     @classmethod
     def of(cls, context_length: int, main: RunsOn) -> "Described":

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from despina_wire.base import BaseEvent, Owner, Record
 from despina_wire.errors import RequestError
+from despina_wire.sampling import Sampling
 
 SAMPLE_RATE = 24_000
 
@@ -14,6 +15,10 @@ AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 """All are mono. `pcm` is 16-bit and little-endian, with no header."""
 
 MAX_INPUT_CHARACTERS = 16_384
+
+HIGH_VOICES = ("alloy", "coral", "marin", "nova", "sage", "shimmer")
+LOW_VOICES = ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse")
+"""OpenAI's, by pitch."""
 
 
 class SpeechParams(Record, kw_only=True):
@@ -23,6 +28,8 @@ class SpeechParams(Record, kw_only=True):
     """Empty for the model's default."""
     format: AudioFormat = "wav"
     speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    sampling: Sampling | None = None
+    """For an omni model's talker."""
 
 
 class SpokenReply(BaseEvent, tag="aloud"):

@@ -17,7 +17,8 @@ from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Schema, read_
 from despina_frontend.http.body import Body
 from despina_frontend.http.delivery import TYPED_EVENTS, Delivery, FileDelivery
 from despina_frontend.triton.gateway import Gateway, gateway_of
-from despina_wire.events import Done, Event
+from despina_wire.events import Described, Done, Event
+from despina_wire.requests import DescribeRequest
 from despina_wire.tts import (
     MAX_INPUT_CHARACTERS,
     AudioChunk,
@@ -137,12 +138,16 @@ class Voices(TypedDict):
 
 @router.get("/audio/voices", summary="List a speech model's voices", openapi_extra=describe(returns=Voices))
 async def list_voices(request: Request, model: str = "") -> Response:
-    events = _call(gateway_of(request), model, VoicesRequest())
-    names = [name async for event in events if isinstance(event, VoiceList) for name in event.names]
+    gateway = gateway_of(request)
+    found, names = await gateway.find_voices(model), []
+    with gateway.call(found, DescribeRequest() if "voice" in found.jobs else VoicesRequest()) as call:
+        async for event in call:
+            if isinstance(event, VoiceList | Described):
+                names = event.names if isinstance(event, VoiceList) else event.voices
     return JSONResponse(Voices(voices=[{"id": name, "name": name} for name in names]))
 
 
-async def _call(gateway: Gateway, model: str, request: SpeechRequest | VoicesRequest) -> AsyncGenerator[Event, None]:
+async def _call(gateway: Gateway, model: str, request: SpeechRequest) -> AsyncGenerator[Event, None]:
     with gateway.call(await gateway.find(model, "speech"), request, stream=True) as call:
         async for event in call:
             yield event

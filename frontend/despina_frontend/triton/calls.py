@@ -14,6 +14,7 @@ from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Accepted, Delta, Done, Event, Failed
 from despina_wire.logs import log
+from despina_wire.requests import DescribeRequest
 
 MAX_UNREAD_TOKENS = 65_536
 """About 30 MB. Each of a token's `top_logprobs` counts too. Audio, images and prompts have their own bounds."""
@@ -75,7 +76,7 @@ def _num_tokens(event: Event) -> int:
     return max(1, sum(1 + len(token.top) for token in event.tokens)) if isinstance(event, Delta) else 0
 
 
-async def cancel_work(replica: Replica, models: list[ServedModel], call_id: str) -> None:
+async def cancel_work(replica: Replica, models: list[ServedModel], call_id: str, is_spoken: bool = False) -> None:
     """Tell the stages directly, since cancelling an ensemble request does not reach a stage that is running."""
 
     async def cancel(stage: str) -> None:
@@ -83,7 +84,7 @@ async def cancel_work(replica: Replica, models: list[ServedModel], call_id: str)
             await asyncio.wait_for(replica.client.cancel(stage, call_id), _CANCEL_SECONDS)
 
     alive = [own for model in models if (own := replica.record_of(model)) and own.state != "restarting"]
-    await asyncio.gather(*(cancel(stage) for model in alive for stage in model.cancel_at))
+    await asyncio.gather(*(cancel(stage) for model in alive for stage in model.stages(is_spoken=is_spoken)))
 
 
 class Call:
@@ -105,6 +106,8 @@ class Call:
     ) -> None:
         self._id = call_id
         self._request = request
+        self._is_spoken = isinstance(request, DescribeRequest) or bool(getattr(request, "speech", None))
+        """Or else it does not pass a model's talker and vocoder."""
         self._is_streamed = stream
         """If not, events are held back, so that a reply that breaks off can be retried on another replica."""
         self._uploads = uploads
@@ -169,6 +172,8 @@ class Call:
         replica.calls.update(model.ensemble for model in models)
         try:
             async with leased(replica, models) as ensemble, replica.watching(models):
+                if not (self._is_spoken or models[1:]):
+                    ensemble = models[0].text_ensemble or ensemble
                 if self._uploads:
                     await _send_all(replica, ensemble, self._uploads())
                 self._running_on, self._is_reading = (replica, models), True
@@ -176,7 +181,7 @@ class Call:
                     if events and isinstance(end := events[-1], Failed):
                         last, events = end, events[:-1]
                         self._take(events)
-                        self._fail(end, is_single_model=not models[1:])
+                        self._fail(end, has_stopped=not (models[1:] or (self._is_spoken and models[0].voice_stages)))
                     else:
                         self._take(events)
         except RequestError as error:
@@ -206,9 +211,9 @@ class Call:
             self._held_back = []
         self._metrics.observe(events)
 
-    def _fail(self, cause: Failed, is_single_model: bool) -> None:
-        """A stage that fails leaves those of other models at work, and the stream open until they are stopped."""
-        if is_single_model:
+    def _fail(self, cause: Failed, has_stopped: bool) -> None:
+        """A stage that fails leaves other models, or a thinker, at work, and the stream open until they are stopped."""
+        if has_stopped:
             self._running_on = None
         if self._can_retry(cause):
             self._cancel_work()
@@ -221,7 +226,7 @@ class Call:
 
     def _cancel_work(self) -> None:
         if self._running_on:
-            self._cancellations.append(asyncio.create_task(cancel_work(*self._running_on, self._id)))
+            self._cancellations.append(asyncio.create_task(cancel_work(*self._running_on, self._id, self._is_spoken)))
         self._running_on = None
 
 

@@ -20,6 +20,7 @@ from despina_wire.errors import RequestError, cannot_honour, unavailable
 from despina_wire.logs import prompt_log
 from despina_wire.requests import ChatRequest, TokenizeRequest
 from despina_wire.sampling import Lora, Sampling
+from despina_wire.tts import SpeechParams
 
 _IMAGE_ALIASES = (
     *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
@@ -93,6 +94,8 @@ class Gateway:
         model = await self.find(name, "chat")
         if "audio" not in model.jobs and (hearing := self._hearing_model(name, model, request)):
             return hearing
+        if request.speech and name in _ALIASES and not self._for_job("speech"):
+            model = next(iter(self._for_job("voice")), model)
         param = _first_param(request, "image", "video")
         if not param or "vision" in model.jobs:
             return model
@@ -107,11 +110,11 @@ class Gateway:
 
     async def find_transcriber(self, name: str) -> ServedModel:
         """Whisper, or else a chat model that hears."""
-        await self._recent_models()
-        hearing = self._for_job("audio")
-        is_chosen = name in _ALIASES and not self._for_job("transcription")
-        named = (model for model in hearing if is_chosen or model.id == name)
-        return next(named, None) or await self.find(name, "transcription")
+        return await self._find_either(name, "transcription", "audio")
+
+    async def find_voices(self, name: str) -> ServedModel:
+        """A speech model, or else a chat model that speaks by itself."""
+        return await self._find_either(name, "speech", "voice")
 
     async def find_image_model(self, name: str, modalities: object) -> ServedModel | None:
         """The image or video model that a chat request is meant for. None if it is meant for a language model."""
@@ -173,6 +176,12 @@ class Gateway:
         """While a replica is serving, polling is fresh enough. Otherwise one may have come up since the last poll."""
         return self._pool.models if any_serving(self.replicas) else await self.models()
 
+    async def _find_either(self, name: str, job: str, other_job: str) -> ServedModel:
+        await self._recent_models()
+        is_chosen = name in _ALIASES and not self._for_job(job)
+        named = (model for model in self._for_job(other_job) if is_chosen or model.id == name)
+        return next(named, None) or await self.find(name, job)
+
     def _for_job(self, job: str, beside: ServedModel | None = None) -> list[ServedModel]:
         """The models that can do the job. Those that share a Triton with `beside` come first."""
         capable = [model for model in self._pool.models if job in model.jobs]
@@ -209,8 +218,21 @@ class Gateway:
             return [model]
         audio_param = _first_param(request, "audio")
         before = [self._first("transcription", audio_param, model)] if audio_param and not hears else []
-        after = [self._first("speech", "modalities", model)] if request.speech else []
-        return [*before, model, *after]
+        return [*before, model, *self._speaker(model, request.speech)]
+
+    def _speaker(self, model: ServedModel, speech: SpeechParams | None) -> list[ServedModel]:
+        """The model that reads a reply aloud, if it is to be spoken, and its own model has no voice."""
+        if speech is None or "voice" in model.jobs:
+            return []
+        voiced = [f"use {each.id}" for each in self._for_job("voice")]
+        if speech.sampling:
+            remedy = " or ".join(["leave it out", *voiced])
+            raise cannot_honour("sampling_params_list[1]", f"the model '{model.id}' has no talker; {remedy}")
+        if not (readers := self._for_job("speech", model)):
+            remedy = ", or ".join(["ask for text", *voiced, "serve one beside it, such as rhasspy/piper-voices"])
+            cause = f"The model '{model.id}' cannot speak, and 'modalities' needs a model for speech"
+            raise RequestError(f"{cause}, of which none is served; {remedy}.", "modalities")
+        return readers[:1]
 
     def _first(self, job: str, param: str, beside: ServedModel) -> ServedModel:
         if capable := self._for_job(job, beside):

@@ -58,7 +58,8 @@ def _load_of(replica: Replica, models: list[ServedModel]) -> ReplicaLoad:
         own, at_refresh = replica.calls[model.ensemble], replica.calls_at_refresh[model.ensemble]
         counts.append(own + max(0, sum(load.requests for load in model.loads) - at_refresh))
         max_sequences = model.description.max_sequences if model.description else 0
-        has_queue = any(load.waiting for load in model.loads if load.stage == model.cancel_at[-1])
+        last = model.stages(is_spoken=False)[-1]
+        has_queue = any(load.waiting for load in model.loads if load.stage == last)
         is_full |= bool(max_sequences) and (has_queue or counts[-1] >= max_sequences)
     is_loaded, has_fault = all(model.state == "loaded" for model in models), any(model.failure for model in models)
     return ReplicaLoad(replica.address, max(counts), is_full, is_loaded, has_fault)

@@ -84,6 +84,8 @@ class ModelKind(Generic[Spec_co]):
 
     stages: tuple[StageSpec, ...]
     """In the order that a request passes them."""
+    voice_stages: tuple[StageSpec, ...] = ()
+    """Those of them that only a spoken reply needs."""
     jobs: tuple[str, ...]
     """A route finds its model by a job."""
     optional_jobs: tuple[str, ...] = ()

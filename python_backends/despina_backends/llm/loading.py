@@ -28,6 +28,7 @@ from despina_backends.llm.runners.graph_runner import GraphRunner, Layout, Padde
 from despina_backends.llm.runners.slots import HostSlotStore, bytes_per_token
 from despina_backends.llm.speculative import TIMED_ROWS, PassCost
 from despina_backends.llm.task import Task
+from despina_backends.runtime.cpu import CpuGraph
 from despina_backends.runtime.placement import Placement, place
 from despina_wire.errors import SetupError
 
@@ -55,16 +56,20 @@ def paged_layout(shape: DecoderShape, precision: str, options: EngineOptions, ma
         raise SetupError(f"Cannot reserve {max_bytes >> 20} MiB of address space; set --memory-budget.") from None
 
 
+def graph_runner(graph: CpuGraph, options: EngineOptions) -> GraphRunner:
+    tables = DecoderTables(graph.folder)
+    shape = tables.shape
+    if graph.kernels:
+        layout: Layout = paged_layout(shape, graph.precision, options, most_memory())
+    else:
+        layout = PaddedLayout(host_slots(shape.kv_shapes, shape.context_length, options))
+    return GraphRunner(graph, tables, layout, options.threads or usable_cores(), read_adapters(options.lora))
+
+
 def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Placement | None = None) -> Runner:
     """For the CPU. The placement's notes learn why a model runs in torch, and how."""
     if graph := find_graph(checkpoint, options.precision):
-        tables = DecoderTables(graph.folder)
-        shape = tables.shape
-        if graph.kernels:
-            layout: Layout = paged_layout(shape, graph.precision, options, most_memory())
-        else:
-            layout = PaddedLayout(host_slots(shape.kv_shapes, shape.context_length, options))
-        return GraphRunner(graph, tables, layout, options.threads or usable_cores(), read_adapters(options.lora))
+        return graph_runner(graph, options)
     from despina_backends.llm.runners.torch_runner import load_torch_runner
 
     precision, _ = torch_precision(checkpoint, options.precision)
@@ -92,7 +97,7 @@ def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine
     else:
         runner = load_runner(checkpoint, options, placement)
         options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
-        setup = _host_setup(runner, draft, options)
+        setup = host_setup(runner, draft, options)
     return engine_type(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
 
 
@@ -115,7 +120,7 @@ def _host_step_tokens(checkpoint: Checkpoint) -> int:
     return STEP_TOKENS * min(4, max(1, int(0.25 / expert_share(checkpoint.read("config.json")))))
 
 
-def _host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions) -> EngineSetup:
+def host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions) -> EngineSetup:
     cost, draft_model, stores = _measure(runner), None, runner.stores
     if draft and options.draft_tokens:
         own = EngineOptions(checkpoint="", threads=options.threads, max_sequences=options.max_sequences)

@@ -113,6 +113,13 @@ class RequestState:
 
     def update(self, sequence: Sequence, chunk: Chunk, logits: LogitsRows) -> list[Event]:
         """Use a chunk's logits: advance its sequence, and append the tokens that they give."""
+        events = self._advance(sequence, chunk, logits)
+        if self.unfinished:
+            return events
+        self.stats.usage.cached_tokens = sum(self._num_cached_tokens.values())
+        return [*events, self.stats.done()]
+
+    def _advance(self, sequence: Sequence, chunk: Chunk, logits: LogitsRows) -> list[Event]:
         index = self.unfinished[sequence]
         prompt_index = index // self._sampling.n
         events = self._score_prompt(prompt_index, chunk, logits) if self._scores_prompt(index) else []
@@ -123,10 +130,7 @@ class RequestState:
             self._held.get(prompt_index, events).extend(
                 self._decode(sequence, logits[-1 - len(draft_ids) :], draft_ids)
             )
-        if self.unfinished:
-            return events
-        self.stats.usage.cached_tokens = sum(self._num_cached_tokens.values())
-        return [*events, self.stats.done()]
+        return events
 
     def _decode(self, sequence: Sequence, logits: LogitsRows, draft_ids: list[int]) -> Iterator[Delta]:
         """Sample as if there were no draft. An accepted draft token only means that the next logits are here too."""
@@ -135,6 +139,7 @@ class RequestState:
         usage.drafted_tokens += len(draft_ids)
         for row, draft_id in zip(logits, [*draft_ids, None], strict=True):
             delta = choice.step(row)
+            self._observe(sequence, choice, delta)
             if decoding.prediction:
                 decoding.prediction.observe(choice.token_ids)
             if delta.text or delta.reasoning or delta.calls or delta.tokens or delta.finish_reason:
@@ -151,6 +156,9 @@ class RequestState:
             usage.accepted_drafts += 1
         if limit := min(self._limits.draft_tokens, choice.max_tokens - len(choice.token_ids) - 1):
             sequence.draft, sequence.max_draft_tokens = self._propose(decoding, limit), limit
+
+    def _observe(self, sequence: Sequence, choice: Choice, delta: Delta) -> None:
+        """For a subclass. The choice's newest token is not in its sequence yet."""
 
     def _propose(self, decoding: _Decoding, limit: int) -> Draft:
         if (structured := decoding.choice.structured) and (forced := structured.forced_tokens()):

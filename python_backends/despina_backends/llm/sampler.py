@@ -110,7 +110,7 @@ class Sampler:
         self._bans = bans
         self._counts: Counter[int] = Counter()
         self._reply_ids: list[int] = []
-        self._is_greedy = sampling.temperature is not None and sampling.temperature < _GREEDY_BELOW
+        self.is_greedy = sampling.temperature is not None and sampling.temperature < _GREEDY_BELOW
         self._lent_uniforms: deque[float] = deque()
         """Random numbers that a runner was given, and that no token has used yet."""
 
@@ -119,7 +119,7 @@ class Sampler:
         sampling = self._sampling
         if self._adjusts() or sampling.top_n_sigma:
             return None
-        if self._is_greedy:
+        if self.is_greedy:
             return SamplingMetadata(uniforms=(0.0,) * count)
         self._lent_uniforms.extend(self._random.random() for _ in range(count - len(self._lent_uniforms)))
         top_k, top_p = max(0, sampling.top_k or 0), 1.0 if sampling.top_p is None else sampling.top_p
@@ -127,7 +127,7 @@ class Sampler:
         return SamplingMetadata(sampling.temperature or 1.0, min(top_k, 2**31), top_p, sampling.min_p or 0.0, uniforms)
 
     def sample(self, row: LogitsRow) -> int:
-        if self._is_greedy:
+        if self.is_greedy:
             uniform = 0.0
         else:
             uniform = self._lent_uniforms.popleft() if self._lent_uniforms else self._random.random()
@@ -135,7 +135,7 @@ class Sampler:
         if isinstance(row, DeviceLogits) and row.sampled and row.sampled[0] == uniform:
             return row.sampled[1]
         logits = self._adjusted(on_host(row)) if self._adjusts() else on_host(row)
-        if self._is_greedy:
+        if self.is_greedy:
             return int(logits.argmax())
         token_ids, weights = candidates(logits, self._sampling)
         totals = weights.cumsum(dtype=np.float64)

@@ -71,6 +71,7 @@ class EngineStage(Stage, Generic[Options]):
             more_jobs=[*earlier.more_jobs, *own.more_jobs],
             max_sequences=own.max_sequences or earlier.max_sequences,
             why_no_images=own.why_no_images or earlier.why_no_images,
+            voices=own.voices or earlier.voices,
         )
         if not self.is_last:
             reply.close(DescribeRequest(lacks_jobs=lacks_jobs, runs_on=runs_on, described=described))

@@ -133,10 +133,13 @@ class Stage(ABC):
             if probe := _input(request, tensors.PROBE):
                 self._sender.soon(partial(self._probes.take, probe, request.get_response_sender()))
                 continue
-            reply = Reply(request.request_id(), self._channel_for(request), self._sender, self._end)
+            channel = self._channel_for(request)
+            reply = Reply(request.request_id(), channel, self._sender, self._end)
             self._open.add(reply)
             with reply.failing_as_event():
                 self._dispatch(request, reply)
+            if isinstance(channel, ProbedChannel):
+                self._sender.soon(partial(self._probes.add, channel))
         self._is_executing = False
 
     def finalize(self) -> None:
@@ -146,9 +149,7 @@ class Stage(ABC):
     def _channel_for(self, request: Any) -> Channel:
         if list(request.requested_output_names()) != [tensors.PROBE]:
             return Channel(request.get_response_sender(), self._outputs)
-        channel = ProbedChannel(request.get_response_sender(), self._outputs, request.request_id())
-        self._sender.soon(partial(self._probes.add, channel))
-        return channel
+        return ProbedChannel(request.get_response_sender(), self._outputs, request.request_id())
 
     def _tick(self) -> None:
         if self._reporter.is_dismissed():
@@ -192,10 +193,14 @@ class Stage(ABC):
         if upstream and not work:
             self.forward(events, reply)
             return
+        media = pb_utils.get_input_tensor_by_name(request, tensors.MEDIA)
+        self._receive(events, Packed(work or b"", b"" if media is None else media.as_numpy().tobytes()), reply)
+
+    def _receive(self, events: list[Event], request: Packed, reply: Reply) -> None:
+        """Work, and the earlier stages' events that came before it."""
         if events:
             reply.emit(events)
-        media = pb_utils.get_input_tensor_by_name(request, tensors.MEDIA)
-        self.handle(Packed(work or b"", b"" if media is None else media.as_numpy().tobytes()), reply)
+        self.handle(request, reply)
 
 
 class _QueueReporter:

@@ -5,9 +5,12 @@ from typing import Any
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.engine import Engine, Job
+from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_engine, load_remote_engine
+from despina_backends.llm.models.families import hidden_layer
 from despina_backends.llm.task import Task
+from despina_backends.omni.thinker import ThinkerEngine
 from despina_backends.stages.adapter import EngineStage
 from despina_backends.stages.base import Reply
 from despina_wire.events import Delta, Done, Event
@@ -24,7 +27,8 @@ class GenerateStage(EngineStage[EngineOptions]):
             return load_remote_engine(options)
         checkpoint = find_checkpoint(options.checkpoint)
         if not checkpoint.is_encoder_decoder():
-            return load_engine(options)
+            has_talker = hidden_layer(checkpoint.read("config.json")) is not None
+            return load_engine(options, ThinkerEngine if has_talker else LLMEngine)
         from despina_backends.seq2seq.engine import load_seq2seq_engine  # It imports torch.
 
         return load_seq2seq_engine(checkpoint, options)
@@ -32,7 +36,7 @@ class GenerateStage(EngineStage[EngineOptions]):
     def new_job(self, request: Task, reply: Reply, num_bytes: int) -> Job:
         if request.brief:
             return _ImagePromptJob(reply, request.brief)
-        if request.speech is not None:
+        if request.speech is not None and not isinstance(self.engine, ThinkerEngine):
             return _SpokenJob(reply, SpokenReply(uuid.uuid4().hex, request.speech, request.sampling.owner))
         return Job(reply)
 

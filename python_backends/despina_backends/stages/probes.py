@@ -43,6 +43,13 @@ class ProbedChannel(Channel):
         self._held.append(response)
         self._flush()
 
+    def start(self) -> None:
+        """A request that has already ended, with nothing to say, needs no second step."""
+        if self._held == [Response(is_last=True)]:
+            self._stop_probing()
+        else:
+            self.probe()
+
     def probe(self) -> None:
         self.due_at, self.ticks_waited = time.monotonic() + self._interval, 0
         self._prober.send(pb_utils.InferenceResponse([json_tensor(tensors.PROBE, self.id)]))
@@ -85,7 +92,7 @@ class Probes:
 
     def add(self, channel: ProbedChannel) -> None:
         self._channels[channel.id] = channel
-        channel.probe()
+        channel.start()
 
     def take(self, probe: bytes, sender: Any) -> None:
         channel = self._channels.get(probe)

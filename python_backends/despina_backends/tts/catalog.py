@@ -19,14 +19,12 @@ from despina_backends.core.hub import download, local_folder
 from despina_backends.core.machine import interpreter
 from despina_backends.tts.text.scripts import main_language, scripts_of
 from despina_wire.errors import RequestError, SetupError
+from despina_wire.tts import HIGH_VOICES, LOW_VOICES
 
 INDEX = "voices.json"
 
 _DEFAULT, _LOW_VOICE = "en_US-ljspeech-medium", "en_US-john-medium"
 """Both were trained on recordings in the public domain."""
-_HIGH_NAMES = ("alloy", "coral", "marin", "nova", "sage", "shimmer")
-_LOW_NAMES = ("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse")
-"""OpenAI's voices, by pitch."""
 _MAX_SUGGESTIONS = 6
 _CONFIG_SUFFIX = ".onnx.json"
 
@@ -98,8 +96,8 @@ class VoiceCatalog:
         except RequestError as error:
             raise SetupError(f"Cannot serve '{source}': {error}") from None
         has_low = self._has(_LOW_VOICE) and self.default.voice.name.startswith("en_")
-        self._aliases |= dict.fromkeys(("", "default", *_HIGH_NAMES), self.default)
-        self._aliases |= dict.fromkeys(_LOW_NAMES, self._resolve(_LOW_VOICE) if has_low else self.default)
+        self._aliases |= dict.fromkeys(("", "default", *HIGH_VOICES), self.default)
+        self._aliases |= dict.fromkeys(LOW_VOICES, self._resolve(_LOW_VOICE) if has_low else self.default)
         if self._downloads:
             self._downloads.allowed = {voice.graph for voice in (*allowed, *(s.voice for s in self._aliases.values()))}
 
@@ -119,7 +117,7 @@ class VoiceCatalog:
 
     def names(self) -> list[str]:
         """List OpenAI's names, and the voices and speakers that the download limit cannot refuse."""
-        names = sorted(name for name in (*_HIGH_NAMES, *_LOW_NAMES) if not self._has(name))
+        names = sorted(name for name in (*HIGH_VOICES, *LOW_VOICES) if not self._has(name))
         for voice in filter(self._is_offered, self._voices.values()):
             speakers = (voice.speaker_ids or range(voice.num_speakers)) if voice.num_speakers > 1 else ()
             names += [voice.name, *(f"{voice.name}:{speaker}" for speaker in speakers)]

@@ -57,6 +57,8 @@ class TTSEngine(SpeechEngine[SpeechRequest | VoicesRequest | ReplyBatch]):
         return Voice(self._catalog.fetch(file), self._options.threads or min(usable_cores(), _MAX_THREADS))
 
     def _synthesizer(self, speech: SpeechParams, param: str) -> Synthesizer:
+        if speech.sampling:
+            raise RequestError("'sampling' is for an omni model's talker, and this voice draws no tokens.", "sampling")
         speaker = self._catalog.find(speech.voice, param)
         voice = self._voices.open(speaker.voice, {stream.voice for stream in self._streams.values()})
         refusal = partial(self._unreadable, speaker.voice, param)

@@ -86,6 +86,12 @@ def _inherit_steps(repository: Repository, model: Entry, base: Entry) -> None:
             if all(stage.spec is not spec for stage in own):
                 raise SetupError(f"{reason}; give '{ensemble.name}' a '{spec.name}' stage to place it by, {remedy}.")
 
+    if model.kind.voice_stages and not theirs[-1].spec and theirs[-1].name in missing:
+        cause = (
+            f"'{model.name}' speaks its thinker's own tokens, whatever the stage '{theirs[-1].role}' makes of the text"
+        )
+        raise SetupError(f"{cause}; to serve it without that stage, set its parameter '{SKIP}' to '{theirs[-1].role}'.")
+
     copies = {name: _copy_for(repository, stage, model, base) for name, stage in missing.items()}
     for index, stage in enumerate(theirs):
         if stage.name in copies:

@@ -48,6 +48,12 @@ class Loader:
         if dead := [stage for stage in stages if stage not in found and self._repository.entries[stage].is_python]:
             await self.unload(name, is_broken=True)
             raise SetupError(f"The stage '{dead[0]}' died while it loaded.")
+        if text_ensemble := self._repository.text_ensemble(name):
+            try:
+                await self.load(text_ensemble, shown_as)
+            except SetupError:
+                await self.unload(name)
+                raise
 
     async def load_joined(self, ensembles: list[str]) -> str:
         """Returns the name of an ensemble of all their stages."""
@@ -60,6 +66,8 @@ class Loader:
 
         Triton lets open requests finish first. Those of a broken ensemble never will, so its stages are ended by us.
         """
+        if (text_ensemble := self._repository.text_ensemble(name)) in self._loaded:
+            await self.unload(text_ensemble, is_broken=is_broken)
         if is_broken:
             self._stuck.update(self._stages(name))
         self._loaded.discard(name)

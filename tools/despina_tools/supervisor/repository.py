@@ -18,7 +18,15 @@ from despina_backends.core.gguf.source import served_name
 from despina_backends.core.kind import StageSpec
 from despina_backends.core.options import read_options
 from despina_backends.diffusion.lora import adapter_files
-from despina_tools.supervisor.ensembles import Config, chain, ordered_steps, role_of, stage_config, with_probes
+from despina_tools.supervisor.ensembles import (
+    Config,
+    chain,
+    is_chain,
+    ordered_steps,
+    role_of,
+    stage_config,
+    with_probes,
+)
 from despina_wire import tensors
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import SetupError
@@ -103,9 +111,20 @@ class Repository:
                 cancel_at=model.steps,
                 loads_at_start=model.get("load") != "on_first_use",
                 created=int(time.time()),
+                text_ensemble=self.text_ensemble(model.name),
+                voice_stages=self._voice_stages(model.name),
             )
             for model in self.models()
         ]
+
+    def text_ensemble(self, name: str) -> str:
+        """Triton cannot skip a step, so a model that speaks gets a second ensemble, for replies that are not spoken."""
+        if not (skipped := self._voice_stages(name)):
+            return ""
+        stages = [self.entries[stage].config for stage in self.entries[name].steps if stage not in skipped]
+        own = f"{name}--text"
+        self.entries[own] = Entry(chain(own, stages))
+        return own
 
     def stages_of(self, name: str) -> list[Entry]:
         """An ensemble's stages, each once and in order. A stage is its own."""
@@ -122,6 +141,7 @@ class Repository:
     def template_for(self, kind: registry.Kind) -> Entry:
         """The ensemble that a model on the command line copies. A repository with none of that kind gets one."""
         if own := self.entries.get(kind.name) or next((each for each in self.models() if each.kind is kind), None):
+            own.set("jobs", own.get("jobs") or " ".join(kind.jobs))  # With none, it is served only when it is named.
             return own
         stages = []
         for spec in kind.stages:
@@ -156,7 +176,8 @@ class Repository:
         name = "--then--".join(ensembles)
         if len(name) > _LONGEST_NAME:
             name = f"joined--{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-        stages = [self.entries[stage].config for ensemble in ensembles for stage in self.entries[ensemble].steps]
+        parts = [self.entries[self.text_ensemble(ensemble) or ensemble] for ensemble in ensembles]
+        stages = [self.entries[stage].config for part in parts for stage in part.steps]
         self.entries[name] = Entry(chain(name, stages))
         return name
 
@@ -178,11 +199,12 @@ class Repository:
             _require_distinct([model.id for model in self.served_models()])
 
     def set_devices(self, chosen: dict[str, str]) -> None:
-        """By a model's name, or an ensemble's, or a stage's."""
+        """By a model's name, or an ensemble's, or a stage's. Where no stage has the plain name, it means the role."""
         ensembles = {model.id: model.ensemble for model in self.served_models()}
         for name, device in chosen.items():
             own = name if name in self.entries else ensembles.get(name)
-            stages = [stage for stage in self.stages_of(own) if stage.has_option("device")] if own else []
+            named = self.stages_of(own) if own else [each for each in self.entries.values() if each.role == name]
+            stages = [stage for stage in named if stage.has_option("device")]
             if not stages:
                 movable = ", ".join(name for name, entry in self.entries.items() if entry.has_option("device"))
                 raise SetupError(
@@ -250,6 +272,13 @@ class Repository:
         while any(name + suffix in self.entries for name in names):
             suffix += "_" if suffix else "--" + re.sub(r"[^A-Za-z0-9._-]", "_", label.replace("/", "--"))
         return suffix
+
+    def _voice_stages(self, name: str) -> list[str]:
+        """None, if the operator has wired the ensemble in a way that would not work without them."""
+        entry = self.entries[name]
+        if not (entry.get("jobs") and entry.kind.voice_stages and is_chain(entry.config)):
+            return []
+        return [stage.name for stage in self.stages_of(name) if stage.spec in entry.kind.voice_stages]
 
     def _set_checkpoint(self, ensemble: str, source: str) -> None:
         """A custom stage keeps a checkpoint of its own, unless that is the model's."""

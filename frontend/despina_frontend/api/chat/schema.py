@@ -18,11 +18,11 @@ from despina_frontend.api.generation import (
     check_tool_choice_mode,
 )
 from despina_frontend.api.replies import ChoiceFields, ReplyFields
-from despina_frontend.api.sampling import Limit
+from despina_frontend.api.sampling import Limit, StageSampling
 from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, JsonObject, Schema, one_of, unsupported_field
 from despina_frontend.api.speech import AudioParams
 from despina_wire.requests import ChatRequest, NamedTool, Tool
-from despina_wire.sampling import OWN_NAMES, FieldNames
+from despina_wire.sampling import OWN_NAMES, FieldNames, Sampling
 
 _LEGACY_NAMES = FieldNames(tools="functions", tool_choice="function_call")
 
@@ -107,6 +107,8 @@ class ChatCompletionRequest(ChatFields):
     modalities: Items[str] = Field(default_factory=list)
     """With `audio` in it, the reply is spoken too."""
     audio: Annotated[AudioParams | None, EmptyIsAbsent] = None
+    sampling_params_list: Items[StageSampling | None] = Field(default_factory=list, max_length=2)
+    """The first entry is laid over the other fields. The second is for an omni model's talker."""
     thinking: Annotated[Thinking | bool | None, _Switch] = None
     reasoning: Annotated[ReasoningOptions | bool | None, _Switch] = None
 
@@ -131,6 +133,8 @@ class ChatCompletionRequest(ChatFields):
             raise unsupported_field("replies other than text and audio from a language model", "modalities")
         if self.audio and "audio" not in self.modalities:
             raise FieldError("""needs 'modalities': ["text", "audio"]""", "audio")
+        if self.sampling_params_list[1:] and "audio" not in self.modalities:
+            raise FieldError("has an entry for a talker, and 'modalities' asks for no audio", "sampling_params_list")
         return self
 
     @model_validator(mode="after")
@@ -154,6 +158,9 @@ class ChatCompletionRequest(ChatFields):
         )
         if "audio" in self.modalities:
             request.speech = (self.audio or AudioParams()).to_wire()
+            if talker := next(iter(self.sampling_params_list[1:]), None):
+                constraint = talker.constraint("sampling_params_list[1].")
+                request.speech.sampling = Sampling(**talker.wire_fields(Sampling, headers, ""), constraint=constraint)
         return request
 
     def _wire_tool_choice(self) -> ToolChoiceMode | NamedTool:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.block_pool import BLOCK_TOKENS
 from despina_backends.llm.models.calibration import input_powers
 from despina_backends.llm.models.decoder import DecoderEmitter
@@ -41,17 +40,18 @@ _SAMPLE_CAPACITY = 2 * MAX_DECODE_WIDTH
 
 
 class DecoderBuilder:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._source = DecoderSource(checkpoint)
+    def __init__(self, source: DecoderSource, emitter_type: type[DecoderEmitter] = DecoderEmitter) -> None:
+        self._source, self._emitter_type = source, emitter_type
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
         source, number_bytes = self._source, kv_number_bytes(precision)
         is_calibrated = (precision == "int4" or (precision == "int8" and with_kernels)) and not source.is_quantized
+        is_calibrated &= source.own_family is None
         powers = input_powers(source, layer_progress("table of activations")) if is_calibrated else {}
         with write_graph(folder / GRAPH_FILE) as graph:
             paged = PagedAttention(graph, BLOCK_TOKENS, number_bytes) if with_kernels else None
             parts = Parts(graph, source, precision, with_kernels, powers)
-            emitter = DecoderEmitter(parts, paged or PaddedAttention(graph))
+            emitter = self._emitter_type(parts, paged or PaddedAttention(graph))
             emitter.emit(layer_progress(f"{precision} graph"))
             if paged and source.has_draft_head:
                 head = graph.beside()
@@ -66,7 +66,7 @@ class DecoderBuilder:
     def export(self, precision: str, folder: Path) -> None:
         with write_standard_graph(folder, precision) as graph:
             parts = Parts(graph, self._source)  # The writer narrows its weights.
-            emitter = DecoderEmitter(parts, StandardAttention(graph))
+            emitter = self._emitter_type(parts, StandardAttention(graph))
             emitter.emit(layer_progress(f"{precision} decoder"))
         self._write_tables(parts, emitter, folder)
         tables = DecoderTables(folder)
@@ -77,7 +77,7 @@ class DecoderBuilder:
     def _write_tables(self, parts: Parts, emitter: DecoderEmitter, folder: Path) -> None:
         source, mixers = self._source, emitter.mixers
         for file, name in [(EMBEDDINGS_FILE, "embed_tokens"), (LAYER_EMBEDDINGS_FILE, "embed_tokens_per_layer")]:
-            if source.has(f"model.{name}"):
+            if file == EMBEDDINGS_FILE or source.has(f"model.{name}"):
                 source.save_table(f"model.{name}.weight", folder / file, parts.precision == "fp32")
         names = [f"model.layers.{layer}.self_attn" for layer in range(source.config.num_hidden_layers)]
         first = next(mixers.settings(name, layer) for layer, name in enumerate(names) if source.has(name))

@@ -53,8 +53,9 @@ def device_context(checkpoint: Checkpoint, chosen: int | None) -> int:
 
 def _builder(checkpoint: Checkpoint) -> GraphBuilder:
     from despina_backends.llm.models.build import DecoderBuilder
+    from despina_backends.llm.models.source import DecoderSource
 
-    return DecoderBuilder(checkpoint)
+    return DecoderBuilder(DecoderSource(checkpoint))
 
 
 def runs_on_graph(config: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoModel
 
 from despina_backends.core.checkpoint import Checkpoint, plain_name, scaled_length
-from despina_backends.llm.models.families import FAMILIES, hidden_layer, image_layer_types
+from despina_backends.llm.models.families import FAMILIES, Family, hidden_layer, image_layer_types
 from despina_backends.runtime.emit.attention import Rope
 from despina_backends.runtime.emit.matrix import Matrix, dequantized, joined
 from despina_backends.runtime.emit.torch_io import Weights
@@ -26,15 +26,18 @@ _TABLE_ROWS = 1024
 class DecoderSource(Weights):
     """Names are those of transformers' modules, under `model.`. Which parts a layer has is asked of those modules."""
 
+    own_family: Family | None = None
+    """Of a subclass for a decoder that is no language model, and so reads no text."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         whole, self.config = self.configs(AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False))
-        self.family = FAMILIES[self.config.model_type]
+        self.family = self.own_family or FAMILIES[self.config.model_type]
         super().__init__(checkpoint, self.module_name)
         self.context_length = scaled_length(self.config.to_dict())
         self._is_tied = any(getattr(config, "tie_word_embeddings", False) for config in (whole, self.config))
         self.image_layer_types = image_layer_types(checkpoint.read("config.json"))
-        self.hidden_layer = hidden_layer(checkpoint.read("config.json"))
+        self.hidden_layer = None if self.own_family else hidden_layer(checkpoint.read("config.json"))
         deepstack = getattr(getattr(whole, "vision_config", None), "deepstack_visual_indexes", ())
         self.num_deepstack_layers = 0 if self.family.recurrent_type else len(deepstack)
         self.activation: str = self.setting("hidden_activation") or self.setting("hidden_act", "silu")

@@ -1,0 +1,3 @@
+from despina_backends.stages.generate import GenerateStage
+
+TritonPythonModel = GenerateStage

@@ -1,0 +1,3 @@
+from despina_backends.stages.listen import ListenStage
+
+TritonPythonModel = ListenStage

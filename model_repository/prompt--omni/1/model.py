@@ -1,0 +1,3 @@
+from despina_backends.stages.prompt import PromptStage
+
+TritonPythonModel = PromptStage

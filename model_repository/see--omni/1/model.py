@@ -1,0 +1,3 @@
+from despina_backends.stages.see import SeeStage
+
+TritonPythonModel = SeeStage

@@ -1,0 +1,3 @@
+from despina_backends.stages.talk import TalkStage
+
+TritonPythonModel = TalkStage

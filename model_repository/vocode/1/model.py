@@ -1,0 +1,3 @@
+from despina_backends.stages.vocode import VocodeStage
+
+TritonPythonModel = VocodeStage
