@@ -18,7 +18,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self._on_publish = on_publish
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits = {}
+        self.commits, self.tags = {}, {}
         self.knows_commits = True
         """Otherwise it is a mirror that answers only for `main`."""
         self.lists_files = True
@@ -44,6 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
             status = hub.faults.pop(0)
             return self._send(status, b"", "") if status else hub.is_closing.wait(120)
         action, revision, name = _ASKED.fullmatch(unquote(self.path.partition("?")[0])).groups()
+        revision = hub.tags.get(revision, revision)
         commit = hub.head if revision in (None, "main") else revision if hub.knows_commits else ""
         files = hub.commits.get(commit)
         if files is None or (name not in files if action == "resolve" else not hub.lists_files):

@@ -1,9 +1,11 @@
 """Find a checkpoint's files in a folder, in Hugging Face's cache, or on its hub.
 
-Its client is imported late, to keep 25 MB out of every stage that is handed a folder.
+An id may be pinned to a commit, a tag or a branch, as OWNER/NAME@REVISION. The hub's client is imported late,
+to keep 25 MB out of every stage that is handed a folder.
 """
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,7 @@ from despina_wire.logs import log
 
 PATH_STARTS = ("/", ".", "~")
 _BRANCH = "main"
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _ANSWER_SECONDS = 10
 _PAUSES = (1, 2, 4)
 """Seconds between tries, unless the hub asks for more."""
@@ -49,6 +52,14 @@ def local_folder(source: str) -> Path | None:
     return None
 
 
+def split_revision(model_id: str) -> tuple[str, str]:
+    """The repository, and the revision to serve."""
+    repository, is_pinned, revision = model_id.partition("@")
+    if is_pinned and not re.fullmatch(r"\w[\w.+-]*(/\w[\w.+-]*)*", revision):
+        raise SetupError(f"'{model_id}' has no revision after its @; give a commit, a tag or a branch.")
+    return repository, revision or _BRANCH
+
+
 def download(model_id: str, patterns: Sequence[str], *, but: Sequence[str] = (), usual: Sequence[str] = ()) -> Path:
     """The snapshot's folder, with every file of the repository that matches. The hub is asked only if one is missing.
 
@@ -71,7 +82,11 @@ def download(model_id: str, patterns: Sequence[str], *, but: Sequence[str] = (),
     listing = _listing(model_id, cached.name if cached else None, is_needed=bool(absent or not cached))
     if isinstance(listing, Exception) and _status(listing) == 404:
         with _explained(model_id, absent):
-            listing = _probe(model_id, [*patterns, *absent]) or listing
+            try:
+                listing = _resolve(model_id, partial(_probe, model_id, [*patterns, *absent], listing))
+            except Exception as error:
+                if error is not listing:
+                    raise
     if isinstance(listing, Exception):
         if cached and not absent:
             gaps = _gaps(cached, patterns)
@@ -114,7 +129,11 @@ def download_start(model_id: str, name: str, num_bytes: int, target: Path) -> in
 
     headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes=0-{num_bytes - 1}"}
     request = partial(_http.http_stream_backoff, "GET", headers=headers, timeout=_ANSWER_SECONDS)
-    with _explained(model_id), request(hf_hub_url(model_id, name)) as response, target.open("wb") as file:
+    repository, revision = split_revision(model_id)
+    if revision != _BRANCH and not isinstance(listing := _listing(model_id, None, True), Exception):
+        revision = listing.revision
+    url = hf_hub_url(repository, name, revision=revision)
+    with _explained(model_id), request(url) as response, target.open("wb") as file:
         hf_raise_for_status(response)
         for piece in response.iter_bytes():
             file.write(piece)
@@ -128,13 +147,13 @@ def _repository(model_id: str) -> Path:
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
-    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=split_revision(model_id)[0], repo_type="model")
 
 
 def _cached_snapshot(model_id: str) -> Path | None:
-    repository = _repository(model_id)
+    repository, revision = _repository(model_id), split_revision(model_id)[1]
     with suppress(FileNotFoundError):
-        commit = (repository / "refs" / _BRANCH).read_text().strip()
+        commit = revision if _COMMIT.fullmatch(revision) else (repository / "refs" / revision).read_text().strip()
         if commit and (snapshot := repository / "snapshots" / commit).is_dir():
             return snapshot
     return None
@@ -152,7 +171,7 @@ def _cached_names(model_id: str, snapshot: Path) -> list[str] | None:
     with suppress(OSError, ValueError):
         return list(json.loads(_names_file(snapshot).read_bytes()))
     with suppress(errors.CachedRepoTreeNotFoundError):
-        return [file.path for file in get_cached_repo_tree(model_id, revision=snapshot.name)]
+        return [file.path for file in get_cached_repo_tree(split_revision(model_id)[0], revision=snapshot.name)]
     return None
 
 
@@ -163,7 +182,7 @@ def _listing(model_id: str, commit: str | None, is_needed: bool) -> _Listing | E
     A failure is remembered too, or each of a model's groups of files would wait for a silent hub.
     """
     try:
-        newest = _patiently(model_id, partial(_list, model_id, _BRANCH), is_needed)
+        newest = _resolve(model_id, lambda each: _patiently(model_id, partial(_list, model_id, each), is_needed))
         if commit in (None, newest.commit):
             return newest
         try:
@@ -174,18 +193,32 @@ def _listing(model_id: str, commit: str | None, is_needed: bool) -> _Listing | E
         return error
 
 
-def _probe(model_id: str, patterns: Sequence[str]) -> _Listing | None:
-    """From a mirror that lists nothing, what can be asked for by name."""
+def _resolve(model_id: str, ask: Callable[[str], _Listing]) -> _Listing:
+    """A mirror that knows no commits still serves a pinned one while its branch is there."""
+    revision = split_revision(model_id)[1]
+    try:
+        return ask(revision)
+    except Exception as error:
+        if _status(error) == 404 and _COMMIT.fullmatch(revision) and (newest := ask(_BRANCH)).commit == revision:
+            return newest
+        raise
+
+
+def _probe(model_id: str, patterns: Sequence[str], absence: Exception, revision: str) -> _Listing:
+    """From a mirror that lists nothing, what can be asked for by name. With none of it, `absence` is raised."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     commits = {}
     for name in (pattern for pattern in patterns if "*" not in pattern):
+        url = hf_hub_url(split_revision(model_id)[0], name, revision=revision)
         try:
-            commits[name] = _patiently(model_id, partial(get_hf_file_metadata, hf_hub_url(model_id, name))).commit_hash
+            commits[name] = _patiently(model_id, partial(get_hf_file_metadata, url)).commit_hash
         except errors.HfHubHTTPError as error:
             if _status(error) != 404:
                 raise
-    return _Listing(_BRANCH, str(commits[min(commits)]), list(commits), is_whole=False) if commits else None
+    if not commits:
+        raise absence
+    return _Listing(revision, str(commits[min(commits)]), list(commits), is_whole=False)
 
 
 def _patiently(model_id: str, ask: Callable[[], _Answer], is_needed: bool = True) -> _Answer:
@@ -213,8 +246,9 @@ def _patiently(model_id: str, ask: Callable[[], _Answer], is_needed: bool = True
 def _list(model_id: str, revision: str) -> _Listing:
     from huggingface_hub import list_repo_files, model_info
 
-    info = model_info(model_id, revision=revision, timeout=_ANSWER_SECONDS)
-    names = [file.rfilename for file in info.siblings or ()] or list_repo_files(model_id, revision=revision)
+    repository = split_revision(model_id)[0]
+    info = model_info(repository, revision=revision, timeout=_ANSWER_SECONDS)
+    names = [file.rfilename for file in info.siblings or ()] or list_repo_files(repository, revision=revision)
     return _Listing(revision, str(info.sha), names)
 
 
@@ -222,12 +256,16 @@ def _fetch(model_id: str, listing: _Listing, folder: Path, missing: Callable[[Pa
     """File by file, as transformers does: `snapshot_download` asks by commit, which some mirrors do not answer."""
     from huggingface_hub import hf_hub_download
 
+    repository, revision = split_revision(model_id)
+
     def fetch(name: str) -> Path:
-        return Path(hf_hub_download(model_id, name, revision=listing.revision)).parents[name.count("/")]
+        return Path(hf_hub_download(repository, name, revision=listing.revision)).parents[name.count("/")]
 
     for _ in range(2):  # The branch may move meanwhile.
         with ThreadPoolExecutor(8) as pool:
             *_earlier, folder = folder, *pool.map(fetch, missing(folder))
+    if _COMMIT.fullmatch(revision) and folder.name != revision:
+        raise FileNotFoundError(f"the hub gives the commit {folder.name} in its place")
     if absent := missing(folder):
         raise FileNotFoundError(f"the hub gives {absent[0]} from another commit than the rest")
     if listing.is_whole:
@@ -270,11 +308,17 @@ def _explained(model_id: str, absent: Sequence[str] = ()) -> Iterator[None]:
     lack = f"The cache of '{model_id}' lacks {', '.join(absent)}. " if absent else ""
     try:
         yield
+    except SetupError:
+        raise
     except errors.GatedRepoError:
         raise SetupError(f"{lack}'{model_id}' is gated; accept its terms on Hugging Face, and set HF_TOKEN.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         message = f"'{model_id}' is neither a folder nor a model on Hugging Face; check its name, or set HF_TOKEN."
         raise SetupError(lack + message) from None
     except Exception as error:
+        if _status(error) == 404 and "@" in model_id:
+            repository, revision = split_revision(model_id)
+            cause = f"The hub has no revision '{revision}' of '{repository}'"
+            raise SetupError(f"{lack}{cause}; check it, and that any mirror serves more than {_BRANCH}.") from None
         subject = f"{lack}The rest" if absent else f"'{model_id}' is not a folder, and"
         raise SetupError(f"{subject} cannot be downloaded: {_reason(error)}.") from None

@@ -249,12 +249,13 @@ class _Downloads:
         raise SetupError(f"The voice '{voice.name}' cannot be downloaded: {cause}")
 
     def _cached(self, voice: VoiceFile) -> VoiceFile | None:
-        """A mirror gives files from its newest commit, so voices may lie in several snapshots."""
+        """A mirror gives files from its newest commit, so voices with no pin may lie in several snapshots."""
         copies = (replace(voice, graph=snapshot / voice.graph) for snapshot in self._snapshots())
         return next(filter(VoiceFile.exists, copies), None)
 
     def _snapshots(self) -> list[Path]:
-        return sorted(self.index.parents[1].iterdir())
+        is_pinned = "@" in self._source
+        return [self.index.parent] if is_pinned else sorted(self.index.parents[1].iterdir())
 
 
 if __name__ == "__main__":

@@ -8,6 +8,9 @@ import pytest
 
 from despina_backends.core import hub as client
 from despina_backends.core.checkpoint import find_checkpoint
+from despina_backends.core.gguf.source import Files, find_files, served_name
+from despina_backends.diffusion.checkpoint import find_diffusers_checkpoint
+from despina_backends.embedding.config import load_embedding_config
 from despina_backends.registry import kind_of
 from despina_wire.errors import SetupError
 from support.servers import serving
@@ -141,10 +144,70 @@ def test_a_lasting_fault_ends_with_its_cause(hub, remote, fault, cause):
     assert len(hub.asked) == 4
 
 
+def move_on(hub, remote):
+    """Returns the commit that was the newest, which the tag `v1` then names."""
+    hub.tags["v1"] = earlier = hub.head
+    (remote / "model.safetensors").write_text("newer")
+    hub.publish(remote)
+    return earlier
+
+
+@pytest.mark.parametrize("by_tag", [True, False])
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_pinned_revision_is_served_beside_the_newest_and_offline(hub, remote, monkeypatch, by_tag, lists_files):
+    commit, hub.lists_files = move_on(hub, remote), lists_files
+    source = f"a/b@{'v1' if by_tag else commit}"
+    for _ in ("online", "offline"):
+        weights = [held(find_checkpoint(each).folder)["model.safetensors"] for each in ("a/b", source, "a/b")]
+        assert weights == ["newer", "weights", "newer"] and kind_of(source).name == "chat"
+        go_offline(monkeypatch)
+    with pytest.raises(SetupError, match=r"a/b@v2.*HF_HUB_OFFLINE"):
+        find_checkpoint("a/b@v2")
+
+
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_a_mirror_that_knows_no_commit_serves_a_pin_only_if_it_has_that_one(hub, remote, lists_files):
+    earlier, hub.knows_commits, hub.lists_files = move_on(hub, remote), False, lists_files
+    assert find_checkpoint(f"a/b@{hub.head}").folder.name == hub.head
+    for revision in (earlier, "v1"):
+        with pytest.raises(SetupError, match=f"no revision '{revision}' of 'a/b'"):
+            find_checkpoint(f"a/b@{revision}")
+
+
+@pytest.mark.parametrize("source", ["a/b@", "a/b@../c"])
+def test_a_pin_that_is_no_revision_is_refused(hub, remote, source):
+    with pytest.raises(SetupError, match="no revision after its @"):
+        kind_of(source)
+
+
+@pytest.mark.parametrize("source", ["a/b@v1:Q8_0", "a/b:Q8_0@v1"])
+def test_a_gguf_file_is_pinned_and_no_name_has_the_revision(hub, remote, source):
+    (remote / "b-Q8_0.gguf").write_text("codes")
+    hub.publish(remote)
+    (remote / "b-Q8_0.gguf").unlink()
+    move_on(hub, remote)
+    assert find_files(source) == Files(["b-Q8_0.gguf"], "a/b@v1") and served_name(source) == "a/b:Q8_0"
+    assert client.download_start("a/b@v1", "b-Q8_0.gguf", 9, remote / "start") == len("codes")
+
+
+@pytest.mark.slow
+def test_every_kind_is_pinned(hub, tiny_vlm, tiny_embedder, tiny_pipeline, tmp_path):
+    finders = {
+        tiny_vlm("qwen3_vl"): lambda source: find_checkpoint(source).folder,
+        tiny_embedder("bert")[0]: lambda source: load_embedding_config(source).checkpoint.folder,
+        tiny_pipeline("lcm"): lambda source: find_diffusers_checkpoint(source, True).folder,
+    }
+    for folder, find in finders.items():
+        hub.publish(folder)
+        commit = hub.head
+        hub.publish(tmp_path / "empty")
+        assert kind_of(f"a/b@{commit}") is kind_of(str(folder)) and find(f"a/b@{commit}").name == commit
+
+
 @pytest.mark.slow
 def test_a_server_starts_from_a_busy_mirror(hub, tiny, tmp_path):
     hub.publish(tiny("qwen3"))
     hub.knows_commits, hub.faults = False, [429]
-    with serving("a/b", env=os.environ | {"HF_HOME": f"{tmp_path}/home", "HF_ENDPOINT": hub.url}) as server:
-        assert server.chat().json()["usage"]["completion_tokens"] == 8
+    with serving(f"a/b@{hub.head}", env=os.environ | {"HF_HOME": f"{tmp_path}/home", "HF_ENDPOINT": hub.url}) as server:
+        assert server.chat(model="a/b").json()["usage"]["completion_tokens"] == 8
         assert "status 429" in server.log

@@ -96,3 +96,11 @@ def test_the_operator_allows_voices_by_name_or_pattern(hub):
     assert "this model has none" in catalog.remedy("Cyrl")
     with pytest.raises(SetupError, match="no voice 'de_DE-ein-low'; try de_DE-eins-low"):
         catalog_of(SOURCE, allowed_voices="de_DE-ein-low")
+
+
+@pytest.mark.slow
+def test_a_pinned_collection_takes_no_voice_from_another_commit(hub, tmp_path):
+    pinned, hub.knows_commits = hub.head, True
+    hub.publish(tmp_path / "hub")
+    commits = [fetch(catalog_of(each), "alloy").graph.parents[1].name for each in (SOURCE, f"{SOURCE}@{pinned}")]
+    assert commits == [hub.head, pinned]

@@ -15,6 +15,7 @@ _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?\d\d|MXFP4\w*))$", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix\.gguf$|(^|/)(mtp|eagle3|dflash)-|(^|/)\._", re.IGNORECASE)
 """Files that lie beside a model: its vision encoder, its calibration, its drafts, and macOS's attributes."""
+_REVISION = re.compile(r"@[^:]*")
 _OTHER_WEIGHTS = re.compile(r"\.safetensors|\.onnx$|pytorch_model")
 
 
@@ -27,12 +28,12 @@ class Files:
 
 
 def served_name(source: str) -> str:
-    """What requests call a model: its Hugging Face id with any tag, or the name of its folder or GGUF file."""
+    """What requests call a model: its id with any tag but no revision, or the name of its folder or GGUF file."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if _is_file(source):
         return re.sub(r"\.gguf$", "", _SHARD.sub("", path.name), flags=re.IGNORECASE)
     if not (path.is_dir() or source.startswith(hub.PATH_STARTS)):
-        return source
+        return _REVISION.sub("", source)
     if path.name.startswith(":"):  # A folder's tag, after a slash.
         return served_name(source.rpartition(":")[0]) + path.name
     return (path.resolve() if path.name in ("", "..") else path).name
@@ -48,6 +49,8 @@ def find_files(source: str) -> Files | None:
             )
         return _whole(source, Files(_shards(path.name), path.parent), None)
     base, _, tag = (source, "", "") if path.exists() or ":" not in source else source.rpartition(":")
+    if (pin := _REVISION.search(tag)) and not hub.local_folder(base):  # It may stand on either side of the tag.
+        base, tag = base + pin[0], tag[: pin.start()]
     if folder := hub.local_folder(base):
         if not tag and any(folder.glob("*.safetensors")):
             return None
