@@ -8,9 +8,10 @@ services:
       context: .
       dockerfile: deploy/triton.Dockerfile
       target: gpu
+    # With --device cuda, a GPU that cannot be used stops the server, which would otherwise run on the CPU.
     command: >-
       despina serve --triton-only --triton-host 0.0.0.0 --triton-port 8001 --triton-http-port 8002
-      --status-port 8003 --log-format json
+      --status-port 8003 --log-format json --device cuda
       --checkpoint chat=${DESPINA_CHAT_MODEL:-Qwen/Qwen3-4B-Instruct-2507}
       --checkpoint vision=${DESPINA_VISION_MODEL:-Qwen/Qwen3-VL-2B-Instruct}
       --checkpoint transcription=${DESPINA_TRANSCRIPTION_MODEL:-openai/whisper-large-v3-turbo}
@@ -20,6 +21,12 @@ services:
       ${DESPINA_ARGS:-}
     environment:
       - HF_TOKEN
+      - HF_ENDPOINT
+      - HF_HUB_OFFLINE
+      # From either spelling. The lower-case names are left to the proxies in Docker's own config.json.
+      - HTTP_PROXY${http_proxy:+=$http_proxy}
+      - HTTPS_PROXY${https_proxy:+=$https_proxy}
+      - NO_PROXY${no_proxy:+=$no_proxy}
     deploy:
       resources:
         reservations:
@@ -34,7 +41,7 @@ services:
     restart: unless-stopped
     stop_grace_period: 35s
     healthcheck:
-      # Docker gives containers the client's http_proxy, which must not take this.
+      # No proxy may take this.
       test:
         - CMD
         - python3

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 CHART = ROOT / "deploy/helm/despina"
 SMALL = {"name": "small", "models": ["a/b"], "gpus": 0, "replicas": 3, "autoscaling": {"enabled": False}}
+LARGE = {"name": "large", "models": ["a/b@v2", "c/d"], "vllm": {"enabled": True, "gpus": 4, "args": ["--seed", 7]}}
 
 
 def helm(*arguments, **values):
@@ -38,7 +39,7 @@ def pod(objects, name):
 
 
 def test_it_passes_the_strict_lint():
-    assert helm("lint", "--strict").returncode == 0
+    assert helm("lint", "--strict").returncode == helm("lint", "--strict", groups=[LARGE]).returncode == 0
 
 
 def test_frontends_find_each_group_at_a_headless_service_that_only_they_may_reach():
@@ -56,7 +57,7 @@ def test_frontends_find_each_group_at_a_headless_service_that_only_they_may_reac
             "status": own.status_port,
         }
         assert own.triton_port == int(port) and template["spec"]["terminationGracePeriodSeconds"] > own.drain_seconds
-        assert container["resources"]["limits"] == {"nvidia.com/gpu": 1}
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": 1} and own.parameters == {"device": "cuda"}
         scaler = objects["HorizontalPodAutoscaler", name]["spec"]
         assert (scaler["scaleTargetRef"]["name"], scaler["metrics"][0]["pods"]["metric"]["name"]) == (
             name,
@@ -71,6 +72,29 @@ def test_a_group_overrides_the_defaults_even_with_zero_and_false():
     assert (settings.models, settings.parameters) == (["a/b"], {"max_sequences": "8", "device": "cpu"})
     assert "limits" not in container["resources"] and objects["Deployment", "d-triton-small"]["spec"]["replicas"] == 3
     assert not any(kind == "HorizontalPodAutoscaler" for kind, _ in objects)
+
+
+def test_a_rollout_needs_no_spare_gpu_and_without_gpus_no_pod_is_missing():
+    objects = render(groups=[LARGE, SMALL, SMALL | {"name": "own", "strategy": {"type": "Recreate"}}])
+    strategies = {name: each["spec"].get("strategy") for (kind, name), each in objects.items() if kind == "Deployment"}
+    for name, surge in {"d-triton-large": 0, "d-vllm-large": 0, "d-triton-small": 1}.items():
+        assert strategies[name]["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+    assert strategies["d-triton-own"] == {"type": "Recreate"}
+
+
+def test_vllm_serves_a_groups_first_model_to_its_tritons_alone():
+    objects = render(groups=[LARGE, SMALL], hubEnv={"HF_HUB_OFFLINE": 1}, hubSecret="hub")
+    triton, ours, settings = pod(objects, "d-triton-large")
+    template = objects["Deployment", "d-vllm-large"]["spec"]["template"]
+    (vllm,), labels = template["spec"]["containers"], template["metadata"]["labels"]
+    assert vllm["args"][:4] == ["a/b", "--revision=v2", "--port=8000", "--tensor-parallel-size=4"]
+    assert vllm["args"][-2:] == ["--seed", "7"] and vllm["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert ours["env"] == vllm["env"][-2:] and ours["env"][0] == {"name": "HF_HUB_OFFLINE", "value": "1"}
+    service, policy = (objects[kind, "d-vllm-large"]["spec"] for kind in ("Service", "NetworkPolicy"))
+    assert settings.engine_url == f"http://d-vllm-large:{service['ports'][0]['port']}"
+    assert service["selector"] == policy["podSelector"]["matchLabels"] == labels
+    assert policy["ingress"][0]["from"][0]["podSelector"]["matchLabels"].items() <= triton["metadata"]["labels"].items()
+    assert not pod(objects, "d-triton-small")[2].engine_url and ("Deployment", "d-vllm-small") not in objects
 
 
 def test_secrets_are_made_unless_the_operator_has_them():

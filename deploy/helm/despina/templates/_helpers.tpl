@@ -53,3 +53,22 @@ annotations:
 {{- define "despina.argument" -}}
 {{ ternary . (toJson .) (kindIs "string" .) | quote }}
 {{- end }}
+
+{{/* Takes the operator's strategy and a pod's GPUs. By default a new pod would wait for GPUs that the old one holds. */}}
+{{- define "despina.strategy" -}}
+{{- $surge := ternary 0 1 (gt (int (last .)) 0) }}
+{{- $update := dict "maxSurge" $surge "maxUnavailable" (sub 1 $surge) }}
+{{- first . | default (dict "type" "RollingUpdate" "rollingUpdate" $update) | toJson }}
+{{- end }}
+
+{{/* The variables of a container that downloads models. */}}
+{{- define "despina.hub" -}}
+{{- range $name, $value := .Values.hubEnv }}
+- {name: {{ quote $name }}, value: {{ include "despina.argument" $value }}}
+{{- end }}
+{{- with .Values.hubSecret }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ . }}, key: HF_TOKEN}
+{{- end }}
+{{- end }}

@@ -16,6 +16,7 @@ spec:
   {{- if not $group.autoscaling.enabled }}
   replicas: {{ $group.replicas }}
   {{- end }}
+  strategy: {{ include "despina.strategy" (list $group.strategy $group.gpus) }}
   # A first start downloads and compiles.
   progressDeadlineSeconds: 7200
   selector:
@@ -47,17 +48,15 @@ spec:
             - --status-port=8003
             - --log-format=json
             - --drain-seconds={{ int $.Values.drainSeconds }}
-            {{- if not $gpus }}
-            - --device=cpu
+            - --device={{ ternary "cpu" "cuda" (empty $gpus) }}
+            {{- if $group.vllm.enabled }}
+            - --engine-url=http://{{ include "despina.name" $ }}-vllm-{{ .name }}:8000
             {{- end }}
             {{- range $group.args }}
             - {{ include "despina.argument" . }}
             {{- end }}
-          {{- with $.Values.hubSecret }}
-          env:
-            - name: HF_TOKEN
-              valueFrom:
-                secretKeyRef: {name: {{ . }}, key: HF_TOKEN}
+          {{- with include "despina.hub" $ }}
+          env: {{- . | nindent 12 }}
           {{- end }}
           ports:
             - {name: grpc, containerPort: 8001}
