@@ -34,6 +34,7 @@ def test_it_reports_every_need_and_fails_only_for_a_fault():
         (lambda: doctor.driver(H100), "Install PyTorch's default build"),
         (lambda: doctor.providers(H100), "pip install onnxruntime-gpu"),
         (lambda: doctor.tensorrt(H100), "pip install 'tensorrt-cu13>=11,<12'"),
+        (doctor.gpu_kernels, "python3-dev"),
         (lambda: doctor.shared_memory(least=1 << 60), "--shm-size"),
         (lambda: doctor.cache(least=1 << 60), "DESPINA_CACHE"),
     ],
@@ -41,6 +42,7 @@ def test_it_reports_every_need_and_fails_only_for_a_fault():
 def test_each_lack_has_its_remedy(monkeypatch, check, remedy):
     monkeypatch.setattr(placement, "torch_cuda", lambda: None)
     monkeypatch.setattr(doctor, "find_compilers", list)
+    monkeypatch.setenv("PATH", "")
     assert check().level == "note" and remedy in check().remedy
 
 

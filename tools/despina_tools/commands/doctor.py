@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,12 @@ def driver(found: Driver) -> Finding:
     if fault := why_no_gpu(found):
         return Finding("note", f"{gpus}, unused since {fault}", _sentence(gpu_remedy(found)))
     return Finding("ok", f"CUDA {found.cuda[0]}.{found.cuda[1]}; {gpus}")
+
+
+def gpu_kernels() -> Finding:
+    if shutil.which("gcc") and Path(sysconfig.get_path("include"), "Python.h").is_file():
+        return Finding("ok", "gcc and Python's headers are there to build them")
+    return Finding("note", "gcc or Python.h is missing, so attention is slower", "Install gcc and python3-dev.")
 
 
 def providers(found: Driver) -> Finding:
@@ -118,6 +125,7 @@ def doctor(arguments: list[str]) -> int:
         "Triton": triton,
         "CPU kernels": kernels,
         "Driver": lambda: driver(found),
+        **({"GPU kernels": gpu_kernels} if found.gpus else {}),
         "Providers": lambda: providers(found),
         "TensorRT": lambda: tensorrt(found),
         "Shared memory": shared_memory,
