@@ -44,6 +44,8 @@ class Prepared(msgspec.Struct):
     """It comes on top of those."""
     context_length: int = 0
     """Set if another server decides it, for the stages' parameter of that name."""
+    needs_compiling: bool = False
+    """Whether that was left until its GPU has room."""
     cached: list[str] = []
     """The checksums of what it uses in the graph cache, by their paths within that."""
 

@@ -6,7 +6,9 @@ back to torch instead, as decoders and diffusion networks do, takes the steps si
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 from despina_backends.core.kind import GPU_STAGE_BYTES, Prepared
 from despina_backends.core.safetensors_header import read_entries
 from despina_backends.runtime.cpu import CpuSession, find_cpu_graph
-from despina_backends.runtime.exports import find_plan, first_export
+from despina_backends.runtime.exports import find_plan, first_export, plan_path
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import GraphSpec
 from despina_wire.base import RunsOn
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 TORCH_BYTES = 350 << 20
 """What a stage holds for importing torch."""
+
+_deferred: ContextVar[list[str] | None] = ContextVar("deferred", default=None)
 
 
 class Graph(Protocol):
@@ -84,12 +88,26 @@ def prepare_export(spec: GraphSpec, placement: Placement) -> bool:
     export = None
     try:
         export = first_export(spec, placement)
-        if placement.compiler:
-            find_plan(export, placement.compiler, placement.gpu, retries=True)
+        if compiler := placement.compiler:
+            deferred = _deferred.get() if compiler.needs_gpu else None
+            if deferred is None or plan_path(export, compiler, placement.gpu).is_file():
+                find_plan(export, compiler, placement.gpu, retries=True)
+            else:
+                deferred.append(spec.name)
     except SetupError as error:
         placement.pass_over(str(error))
         return export is not None and "onnxruntime" in placement.export_runners
     return True
+
+
+@contextmanager
+def deferred_compiling() -> Iterator[list[str]]:
+    """Within it `prepare_export` only lists what it would compile on a GPU, which other models may have filled."""
+    token = _deferred.set(names := list[str]())
+    try:
+        yield names
+    finally:
+        _deferred.reset(token)
 
 
 def device_memory(num_weights: int, placement: Placement) -> Prepared:

@@ -11,8 +11,8 @@ from despina_backends.core.disk_cache import CHECKSUMS_FILE, write_checksums
 from despina_backends.llm import loading
 from despina_backends.runtime import accelerated, exports
 from despina_backends.runtime.exports import REFERENCE_FILE, Export
-from despina_backends.runtime.graph import open_export, open_graph, prepare_export
-from despina_backends.runtime.placement import Placement, find_compilers, find_driver
+from despina_backends.runtime.graph import deferred_compiling, open_export, open_graph, prepare_export
+from despina_backends.runtime.placement import Compiler, Placement, find_compilers, find_driver
 from despina_wire.errors import RequestError, SetupError
 from support.checkpoints import load_reference, reference_greedy
 from support.engines import Run, running_engine
@@ -138,3 +138,13 @@ def test_a_failed_compilation_is_told_and_leaves_no_engine(monkeypatch, spec, tm
     assert len(attempts) == 1 and not [*tmp_path.rglob("*.plan"), *tmp_path.rglob("*.partial")]
     with pytest.raises(SetupError, match=r"demanded, but .*out of memory"):
         prepare_export(spec, placed("tensorrt", engines=str(tmp_path)))
+
+
+def test_only_an_engine_that_is_missing_is_left_until_the_gpu_has_room(monkeypatch, spec, tmp_path):
+    monkeypatch.setattr(exports, "compile_plan", lambda export, compiler, gpu, plan: plan.write_bytes(b"engine"))
+    placement = Placement(compiler=Compiler("tensorrt", "11.0"), engines=str(tmp_path))
+    for expected in (["embedder"], []):
+        with deferred_compiling() as deferred:
+            assert prepare_export(spec, placement)
+        assert deferred == expected and bool([*tmp_path.rglob("*.plan")]) != bool(deferred)
+        prepare_export(spec, placement)

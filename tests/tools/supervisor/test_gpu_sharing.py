@@ -33,17 +33,21 @@ class Gpu:
 
     def __init__(self, monkeypatch, gib):
         self.repository, self.loads, self.foreign_gib = Repository(default_repository()), [], 0
-        self.store = ModelStore(self.repository)
+        self.store, self.compiled = ModelStore(self.repository), None
         loader = AsyncMock(resident_bytes=lambda _: 0, process_ids=lambda _: [])
         loader.load.side_effect = lambda name, _: self.loads.append(name)
         loader.load_joined.side_effect = "+".join
         loader.describe.return_value = Described(0, "torch", "bf16")
         self.residency = Residency(loader, self.store, None)
 
-        async def prepare(source, *_):
+        async def prepare(source, _jobs, _parameters, defers=False):
             name = next(model.ensemble for model in self.store.models.values() if model.id == source)
             pool = KVPool("cuda:0", GIB, 9 * GIB, 72 * GIB) if name in ("chat", "vision") else None
-            return Prepared(source, 0, {"cuda:0": SIZES[name] * GIB}, pool)
+            if self.compiled and not defers:
+                self.free_while_compiling = await free("cuda:0")
+                await self.compiled.wait()
+            needs_compiling = bool(self.compiled) and defers
+            return Prepared(source, 0, {"cuda:0": SIZES[name] * GIB}, pool, needs_compiling=needs_compiling)
 
         async def free(_):
             taken = sum(SIZES[name] + (self.pool_gib if name == "chat" else 0) for name in self.loaded)
@@ -146,6 +150,22 @@ def test_a_cache_grows_back_when_sequences_wait_and_the_others_are_no_longer_use
     gpu(22, story)
 
 
+@pytest.mark.parametrize(("gib", "chats_meanwhile"), [(22, True), (16, False)])
+def test_an_engine_is_compiled_in_its_own_room_and_chat_goes_on_if_it_fits(gpu, gib, chats_meanwhile):
+    async def story(card):
+        await card.use("chat")
+        card.compiled = asyncio.Event()
+        assert await card.granted("running", "chat") and not await card.granted("picture", "images")
+        await card.granted("running")
+        assert await card.granted("late", "chat") == chats_meanwhile
+        assert min(card.free_while_compiling, await card.store.free_bytes("cuda:0")) >= 8 * GIB
+        await card.granted("late")
+        card.compiled.set()
+        assert await card.granted("picture", "images") and card.loads.count("chat") == 2
+
+    gpu(gib, story)
+
+
 def test_another_programs_memory_counts_and_a_model_that_can_never_fit_evicts_none(gpu):
     async def story(card):
         await card.use("embeddings")
@@ -210,7 +230,8 @@ def test_a_server_shrinks_a_cache_and_takes_turns_with_no_failed_request(tiny_em
         assert chat.result() == answer and wait_until(lambda: loaded() == {"a", "bert"})
         assert pools()[0] == 66 and 30 < pools()[1] < 55
 
-        chats = [clients.submit(keep_asking, model, lambda: "Unloading 'b'" in server.log) for model in "ab"]
+        chats = [clients.submit(keep_asking, "a", lambda: "Unloading 'b'" in server.log)]
+        chats.append(clients.submit(keep_asking, "b", lambda: "b" in loaded()))
         wait_until(lambda: "Unloading 'a', to make room on the GPU for 'b'" in server.log)
         assert server.status() == 200
         assert [chat.result() for chat in chats] == [answer, answer]

@@ -46,8 +46,14 @@ class GpuSharing:
         self._turn_ends_at = 0.0
         self._displaced: set[str] = set()
         """Models that have had to give way, which shows that this server's others are used too."""
+        self._compiling: set[str] = set()
+        """These are not loaded, but their room is theirs."""
         self.draining: set[str] = set()
         """These finish the requests that they have, and new ones wait."""
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._capacities)
 
     def require_room_for_all(self, names: tuple[str, ...]) -> None:
         """Otherwise the models of one request would evict each other for ever."""
@@ -64,6 +70,9 @@ class GpuSharing:
         name = model.ensemble
         if not self._store.gpus(name):
             yield True
+            return
+        if name in self._store.uncompiled and not await self._compile(name):
+            yield False
             return
         async with self._lock:
             await self._measure(name)
@@ -101,7 +110,25 @@ class GpuSharing:
                 await self._evict(model)
             self._bring_back(name)
 
+    async def _compile(self, name: str) -> bool:
+        """TensorRT needs the GPU for minutes. Those who gave way come back meanwhile, if they fit beside it."""
+        async with self._lock:
+            await self._measure(name)
+            if (plan := await self._clear(name)) is None:
+                return False
+            self._compiling.add(name)
+        try:
+            for other in plan.shrinking:
+                self._bring_back(other)
+            await self._store.uncompiled[name]()
+            del self._store.uncompiled[name]
+        finally:
+            self._compiling.discard(name)
+        return True
+
     async def _clear(self, name: str) -> Plan | None:
+        while any(self._lacks_room_for_now(name, device) for device in self._store.gpus(name)):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
         while True:
             plan = self._plan(name)
             if time.monotonic() >= self._turn_ends_at or all(self._use(each) > Use.BUSY for each in plan.leaving):
@@ -138,7 +165,7 @@ class GpuSharing:
             others, headroom = [], 0
             for other in sorted(self._store.sharers(device), key=self._last_used, reverse=True):
                 tenant = self._store.tenant(other, device)
-                if other == name:
+                if other == name or other in self._compiling:
                     continue
                 if self._is_loaded(other) or self._is_coming(other):
                     held = self._held_bytes(other, device) if self._is_loaded(other) else None
@@ -146,7 +173,8 @@ class GpuSharing:
                     others.append(replace(tenant, use=use, pool_bytes=held))
                 elif name in self._displaced:  # Or a large GPU would restart it for each of its other models.
                     headroom += tenant.fixed_bytes + tenant.pool.wanted_bytes
-            plan = plan_load(self._capacities[device], self._store.tenant(name, device), others, headroom)
+            capacity = self._capacities[device] - self._compiling_bytes(device)
+            plan = plan_load(capacity, self._store.tenant(name, device), others, headroom)
             whole.leaving += [other for other in plan.leaving if other not in whole.leaving]
             whole.shrinking += plan.shrinking
             whole.pool_bytes += plan.pool_bytes
@@ -159,12 +187,20 @@ class GpuSharing:
             loaded = [other for other in self._store.sharers(device) if self._is_loaded(other)]
             ours = sum(self._store.tenant(each, device).fixed_bytes + self._held_bytes(each, device) for each in loaded)
             free = await self._store.free_bytes(device)
-            if not loaded:
+            if not (ours := ours + self._compiling_bytes(device)):
                 self._empty_bytes[device] = free
             self._capacities[device] = min(most := self._empty_bytes[device], free + ours)
             if size > most:
                 needs = f"'{self._store.models[name].id}' needs about {size >> 20} MiB of {device}"
                 raise SetupError(f"{needs}, which has {most >> 20} MiB for all models.")
+
+    def _compiling_bytes(self, device: str) -> int:
+        names = self._compiling.intersection(self._store.sharers(device))
+        return sum(self._store.tenant(name, device).least_bytes for name in names)
+
+    def _lacks_room_for_now(self, name: str, device: str) -> bool:
+        taken = self._compiling_bytes(device)
+        return bool(taken) and taken + self._store.tenant(name, device).least_bytes > self._capacities[device]
 
     def _held_bytes(self, name: str, device: str) -> int:
         return self._pool_bytes[name] if self._store.kv_pool(name).device == device else 0

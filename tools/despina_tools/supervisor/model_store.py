@@ -7,7 +7,9 @@ module runs as a child process, so that Ctrl-C ends the work at once and its imp
 import asyncio
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -38,8 +40,10 @@ class ModelStore:
         self._repository = repository
         self.models = {model.ensemble: model for model in repository.served_models()}
         self._prepared: dict[str, Prepared] = {}
+        self.uncompiled: dict[str, Callable[[], Awaitable[object]]] = {}
+        """For a model whose engines have yet to be compiled on its GPU, what does that."""
 
-    async def prepare(self, model: ServedModel) -> int:
+    async def prepare(self, model: ServedModel, *, is_gpu_in_use: bool = False) -> int:
         """Returns about how many bytes it takes to load. Afterwards its stages need no network to do so."""
         stages = self._repository.stages_of(model.ensemble)
         if model.ensemble not in self._prepared:
@@ -50,7 +54,9 @@ class ModelStore:
                 for stage in own
                 for key in stage.config.parameters
             }
-            self._prepared[model.ensemble] = prepared = await prepare(source, model.jobs, parameters)
+            self._prepared[model.ensemble] = prepared = await prepare(source, model.jobs, parameters, is_gpu_in_use)
+            if prepared.needs_compiling:
+                self.uncompiled[model.ensemble] = partial(prepare, source, model.jobs, parameters)
             for stage in own:
                 stage.set("checkpoint", prepared.checkpoint)
                 if prepared.context_length and stage.has_option("context_length"):
@@ -120,8 +126,8 @@ async def find_kind(source: str) -> registry.Kind:
     return registry.KINDS_BY_NAME[await _in_child(source)]
 
 
-async def prepare(source: str, jobs: list[str], parameters: dict[str, str]) -> Prepared:
-    prepared = msgspec.json.decode(await _in_child(source, jobs, parameters), type=Prepared)
+async def prepare(source: str, jobs: list[str], parameters: dict[str, str], defers: bool = False) -> Prepared:
+    prepared = msgspec.json.decode(await _in_child(source, jobs, parameters, defers), type=Prepared)
     _renew_cache_locks(prepared.cached)
     return prepared
 
@@ -158,9 +164,13 @@ async def _relay(stream: asyncio.StreamReader | None) -> None:
             relay(line, "prepare")
 
 
-def _prepare_here(source: str, jobs: list[str], parameters: dict[str, str]) -> str:
+def _prepare_here(source: str, jobs: list[str], parameters: dict[str, str], defers: bool) -> str:
+    from despina_backends.runtime.graph import deferred_compiling  # The supervisor has no use for ONNX Runtime.
+
     try:
-        prepared = registry.prepare(source, jobs, parameters)
+        with deferred_compiling() if defers else nullcontext(list[str]()) as deferred:
+            prepared = registry.prepare(source, jobs, parameters)
+        prepared.needs_compiling = bool(deferred)
     finally:
         prune()  # Also after a failure, which may be for lack of room.
     home = cache_home().absolute()

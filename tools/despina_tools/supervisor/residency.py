@@ -66,7 +66,7 @@ class Residency:
         """A model that only found no room has not failed, so the server stays ready."""
         model.state = "restarting" if model.state == "restarting" else "loading"
         try:
-            needed = await self._store.prepare(model)
+            needed = await self._store.prepare(model, is_gpu_in_use=self._gpus.is_in_use)
             async with self._gpus.room_for(model) as has_room:
                 if not has_room:
                     model.state, model.failure = "unloaded", ""
