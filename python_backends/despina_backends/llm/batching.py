@@ -53,7 +53,7 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
         )
         self._starved_since: dict[Sequence, float] = {}
         self._state_of: dict[Sequence, StateT] = {}
-        super().__init__(options.max_sequences + options.max_queued)
+        super().__init__(options.num_sequences + options.max_queued)
 
     def stats(self) -> QueueStats:
         return QueueStats(len(self._scheduler.running), self._scheduler.num_queued)

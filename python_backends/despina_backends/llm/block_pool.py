@@ -16,6 +16,11 @@ def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_TOKENS)
 
 
+def most_pages(window: int, length: int, chunk_tokens: int) -> int:
+    """That a sequence holds at once for a group of attention layers, on its way to this length."""
+    return min(blocks_for(length), blocks_for(window + chunk_tokens) + 1) if window else blocks_for(length)
+
+
 class PageStore(ABC):
     """The memory of one group of layers."""
 
@@ -74,10 +79,7 @@ class BlockPool:
 
     def most_pages(self, length: int, chunk_tokens: int) -> int:
         """That a sequence holds at once, on its way to this length."""
-        if self.store.is_recurrent:
-            return 2
-        reach = blocks_for(self.store.window + chunk_tokens) + 1
-        return min(blocks_for(length), reach) if self.store.window else blocks_for(length)
+        return 2 if self.store.is_recurrent else most_pages(self.store.window, length, chunk_tokens)
 
     def allocate(self, slot: int, block: int) -> int:
         """The lowest free page, so that the memory in use stays together."""

@@ -5,10 +5,12 @@ import sys
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, find_config
 from despina_backends.core.kind import GIB, ModelKind, Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
+from despina_backends.llm.models.shapes import MAX_PREFILL_WIDTH, MAX_ROWS
 from despina_wire.base import Record
 from despina_wire.errors import SetupError
 
@@ -20,6 +22,7 @@ ContextLength = Annotated[int, Meta(ge=2)]
 
 STEP_TOKENS = 128
 """The default on a CPU."""
+_HOST_SEQUENCES = 32
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _IMAGE_TEXT = ("ForConditionalGeneration", "ForImageTextToText", "ForVision2Seq")
 
@@ -37,7 +40,7 @@ class EngineOptions(DeviceOptions, kw_only=True):
     """The `parameters` of the generate stage."""
 
     context_length: ContextLength | None = None
-    max_sequences: Positive = 32
+    max_sequences: Positive | None = None
     max_queued: Annotated[int, Meta(ge=0)] = 256
     global_priority: bool = False
     """Whether `priority` also puts one owner's work before another's."""
@@ -57,6 +60,15 @@ class EngineOptions(DeviceOptions, kw_only=True):
     """What other stages will need of its GPU. The supervisor sets this, and the next."""
     gpu_sharers: Positive = 1
     """The caches that share the rest, with this one."""
+
+    @property
+    def num_sequences(self) -> int:
+        return self.max_sequences or _HOST_SEQUENCES
+
+    def for_device(self) -> "EngineOptions":
+        """With a device's defaults."""
+        num_sequences, step_tokens = self.max_sequences or MAX_ROWS, self.step_tokens or MAX_PREFILL_WIDTH
+        return replace(self, max_sequences=num_sequences, step_tokens=step_tokens)
 
 
 def _is_language_model(checkpoint: Checkpoint) -> bool:
@@ -78,7 +90,7 @@ def _graph_specs(source: str, context_length: int | None) -> list["GraphSpec"]:
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
-    from despina_backends.llm.memory import DEVICE_WORK_BYTES, device_pool
+    from despina_backends.llm.memory import DEVICE_WORK_BYTES, device_pool, slots_shortfall
     from despina_backends.llm.models.graph import (
         decoder_spec,
         device_context,
@@ -105,11 +117,13 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
         return prepared
     find_tokenizer(checkpoint)
     if takes_device_path(placement):
-        if tries_export(checkpoint, placement, has_lora=has_lora):
+        context_length = device_context(checkpoint, options.context_length)
+        room = placement.gpu.memory_bytes - size if placement.gpu else None
+        has_slots = not slots_shortfall(checkpoint.text_config(), options, context_length, room)
+        if has_slots and tries_export(checkpoint, placement, has_lora=has_lora):
             prepare_export(decoder_spec(checkpoint, options.context_length), placement)
         prepared.include(stage_memory(size, placement))
         prepared.gpu_bytes[placement.device] += DEVICE_WORK_BYTES
-        context_length = device_context(checkpoint, options.context_length)
         prepared.kv_pool = device_pool(checkpoint.text_config(), options, context_length, placement.device)
         return prepared
     prepared.weight_bytes = _prepare_on_host(checkpoint, size, options.cpu_precision)

@@ -34,16 +34,16 @@ from despina_wire.errors import SetupError
 
 _TIMING_SECONDS = 0.5
 _DEVICE_COST = PassCost(first_row=24, early_row=0.1, late_row=0.8)
-"""Far fewer rows than a GPU's arithmetic allows, since a draft widens every row of its batch."""
+"""Far fewer rows than a GPU's arithmetic allows, since a draft can take its step to a larger graph."""
 
 
 def host_slots(shapes: KVShapes, model_context: int, options: EngineOptions, precision: str = "fp32") -> HostSlotStore:
     context_length = choose_context_length(options.context_length, model_context)
     dtype = np.dtype(np.float32 if precision == "fp32" else np.int16)  # NumPy has no bf16, so torch views these.
     try:
-        return HostSlotStore(shapes, options.max_sequences, context_length, dtype)
+        return HostSlotStore(shapes, options.num_sequences, context_length, dtype)
     except OSError:
-        size = options.max_sequences * context_length * bytes_per_token(shapes, dtype.itemsize) >> 30
+        size = options.num_sequences * context_length * bytes_per_token(shapes, dtype.itemsize) >> 30
         message = f"Cannot reserve {size} GiB of address space"
         raise SetupError(f"{message}; lower --max-sequences or --context-length.") from None
 
@@ -51,7 +51,7 @@ def host_slots(shapes: KVShapes, model_context: int, options: EngineOptions, pre
 def paged_layout(shape: DecoderShape, precision: str, options: EngineOptions, max_bytes: int) -> PagedLayout:
     context_length = choose_context_length(options.context_length, shape.context_length)
     try:
-        return PagedLayout(shape, precision, options.max_sequences, context_length, max_bytes)
+        return PagedLayout(shape, precision, options.num_sequences, context_length, max_bytes)
     except OSError:  # Under `ulimit -v`, or where the system does not overcommit.
         raise SetupError(f"Cannot reserve {max_bytes >> 20} MiB of address space; set --memory-budget.") from None
 
@@ -91,9 +91,9 @@ def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine
         from despina_backends.llm.runners.device.loading import DeviceLoader
 
         loader = DeviceLoader(checkpoint, options, placement)
-        runner, options, budget = loader.load(), loader.options, loader.budget
-        _time_pass(runner, 1)  # It shows now that the model runs.
-        setup = EngineSetup(_DEVICE_COST, lambda *_: budget, runner.context_length)
+        loaded = loader.load()
+        runner, options = loaded.runner, loader.options
+        setup = EngineSetup(_DEVICE_COST, lambda *_: loaded.budget, runner.context_length)
     else:
         runner = load_runner(checkpoint, options, placement)
         options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
@@ -108,7 +108,7 @@ def load_remote_engine(options: EngineOptions) -> Engine[Task]:
         url=options.engine_url,
         model_name=options.engine_model,
         context_length=options.context_length,
-        max_sequences=options.max_sequences,
+        max_sequences=options.num_sequences,
         max_queued=options.max_queued,
         global_priority=options.global_priority,
     )
@@ -123,7 +123,7 @@ def _host_step_tokens(checkpoint: Checkpoint) -> int:
 def host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions) -> EngineSetup:
     cost, draft_model, stores = _measure(runner), None, runner.stores
     if draft and options.draft_tokens:
-        own = EngineOptions(checkpoint="", threads=options.threads, max_sequences=options.max_sequences)
+        own = EngineOptions(checkpoint="", threads=options.threads, max_sequences=options.num_sequences)
         draft_runner = load_runner(draft, own)
         if any(store.is_recurrent for store in draft_runner.stores):
             raise SetupError("A draft model cannot have a recurrent state; choose one that has only attention.")

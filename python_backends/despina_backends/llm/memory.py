@@ -59,10 +59,23 @@ def device_kv_bytes(text_config: dict[str, Any], num_tokens: int, number_bytes: 
 
 
 def device_pool(text_config: dict[str, Any], options: EngineOptions, context_length: int, device: str) -> KVPool:
-    number_bytes, num_sequences = 4 if options.precision == "fp32" else 2, options.max_sequences
+    number_bytes, num_sequences = 4 if options.precision == "fp32" else 2, options.for_device().num_sequences
     whole, chat = (
         device_kv_bytes(text_config, min(length, context_length), number_bytes)
         for length in (context_length, CHAT_TOKENS)
     )
     sizes = whole, max(whole, num_sequences * chat), num_sequences * whole
     return KVPool(device, *(min(-(-size >> 20), options.kv_cache_mb or sys.maxsize) << 20 for size in sizes))
+
+
+def slots_shortfall(text_config: dict[str, Any], options: EngineOptions, context_length: int, room: int | None) -> str:
+    """Why an export is not worth trying, if so: it needs a whole context for each sequence, and pages need none.
+
+    `room` is what the GPU has beside the weights. A runner that was asked for by name is tried in any case.
+    """
+    wanted = options.for_device().num_sequences
+    pool = min(sys.maxsize if room is None else room - DEVICE_WORK_BYTES, (options.kv_cache_mb or sys.maxsize) << 20)
+    held = max(0, pool) // device_kv_bytes(text_config, context_length, 4 if options.precision == "fp32" else 2)
+    if held >= wanted or options.runner in ("tensorrt", "onnxruntime"):
+        return ""
+    return f"an export's KV cache holds only {held} whole contexts here, and pages serve {wanted} sequences"

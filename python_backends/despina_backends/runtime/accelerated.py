@@ -3,6 +3,7 @@
 Both executors take torch's tensors, and bind them by address.
 """
 
+import copy
 import gc
 import mmap
 import sys
@@ -52,6 +53,7 @@ class WrongResultError(Exception):
 
 class Executor(ABC):
     name: str
+    _is_for_capture = False
 
     def __init__(self, export: Export, device: str) -> None:
         self.device = torch.device(device)
@@ -70,7 +72,7 @@ class Executor(ABC):
         for name in self._in_place.values():
             assert placed[name] is inputs[name], f"{name} would be updated in a copy"
         with self._selected():
-            if self.device.type == "cuda":  # Each runtime has a stream of its own.
+            if self.device.type == "cuda" and not self._is_for_capture:  # Each runtime has a stream of its own.
                 torch.cuda.current_stream().synchronize()
             return self._execute(placed)
 
@@ -140,18 +142,32 @@ class TensorRTExecutor(Executor):
         self._log = error_log(trt)
         self._lock = threading.Lock()
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
-        self._handle = self._stream.cuda_stream if self._stream else 0
         with self._selected(), plan.open("rb") as file, mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as content:
             self._runtime = trt.Runtime(self._log)  # It must outlive the engine.
             self._engine = self._runtime.deserialize_cuda_engine(content)
             self._require(self._engine, f"{plan.name} does not load")
-            strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-            self._contexts = [self._context(index, strategy) for index in range(len(export.profiles))]
-        self._shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in self._contexts]
+        self._strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._contexts: dict[int, Any] = {}
+        """By profile, like the next two."""
+        self._shapes: dict[int, dict[str, tuple[int, ...]]] = {}
         """As each context was last told."""
-        self._work_bytes = [0] * len(self._contexts)
+        self._work_bytes: dict[int, int] = {}
         outputs = (name for name in export.manifest.outputs if name not in self._in_place)
         self._outputs = {name: _DTYPES[self._engine.get_tensor_dtype(name).name] for name in outputs}
+
+    def for_capture(self) -> "TensorRTExecutor":
+        """The same engine for one CUDA graph: it runs on torch's current stream, and never waits for the device.
+
+        Its context is its own, since a change to a context breaks the graphs that were recorded from it.
+        """
+        twin = copy.copy(self)
+        twin._is_for_capture, twin._stream = True, None
+        twin._contexts, twin._shapes, twin._work_bytes = {}, {}, {}
+        return twin
+
+    @property
+    def _handle(self) -> int:
+        return (self._stream or torch.cuda.current_stream()).cuda_stream if self.device.type == "cuda" else 0
 
     def _execute(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
@@ -174,15 +190,17 @@ class TensorRTExecutor(Executor):
             self._require(has_started, "the engine did not run")
         return outputs
 
-    def _context(self, index: int, strategy: Any) -> Any:
-        context = self._engine.create_execution_context(strategy)
+    def _context(self, index: int) -> Any:
+        context = self._engine.create_execution_context(self._strategy)
         self._require(context, "the engine cannot start")
         self._require(context.set_optimization_profile_async(index, self._handle), "the engine lacks a profile")
         self._finish()
         return context
 
     def _shaped(self, index: int, shapes: dict[str, tuple[int, ...]]) -> Any:
-        context, known = self._contexts[index], self._shapes[index]
+        if index not in self._contexts:
+            self._contexts[index] = self._context(index)
+        context, known = self._contexts[index], self._shapes.get(index, {})
         if shapes != known:
             self._shapes[index] = {}
             for name, shape in shapes.items():

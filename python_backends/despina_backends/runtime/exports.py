@@ -167,11 +167,10 @@ def compile_plan(export: Export, compiler: Compiler, gpu: Gpu | None, plan: Path
     parser = trt.OnnxParser(network, log)
     if not parser.parse(_with_static_dimensions(export), str(export.graph)):
         raise ValueError(parser.get_error(0).desc())
-    for layer in network:
-        if layer.type == trt.LayerType.ATTENTION_INPUT:
-            layer.__class__ = trt.IAttentionInputLayer  # The bindings' own way to reach a layer's settings.
-            layer.attention.decomposable = True  # Or a head size with no fused kernel would fail the build.
+    adjust_attention(trt, network, export)
     config = trt_builder.create_builder_config()
+    if export.manifest.in_place and not compiler.needs_gpu:  # Or TensorRT-RTX cannot be recorded as a CUDA graph.
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     if gpu and not compiler.needs_gpu:
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
@@ -185,6 +184,28 @@ def compile_plan(export: Export, compiler: Compiler, gpu: Gpu | None, plan: Path
     if engine is None:
         raise log.fault("TensorRT failed")
     plan.write_bytes(engine)
+
+
+def adjust_attention(trt: Any, network: Any, export: Export) -> None:
+    """Over a KV cache, the parser ignores `nonpad_kv_seqlen` and multiplies the keys by the scale's root, even by 1.
+
+    Each would cost a pass over all of every slot, so such an attention is joined to the cache and its lengths here.
+    """
+    import onnx
+
+    nodes = onnx.load(export.graph, load_external_data=False).graph.node
+    cached_ones = {node.output[0]: node for node in nodes if node.op_type == "Attention" and any(node.input[6:])}
+    tensors = [*map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))]
+    by_name = {tensor.name: tensor for tensor in tensors}
+    for layer in list(network):
+        if layer.type == trt.LayerType.ATTENTION_INPUT:
+            layer.__class__ = trt.IAttentionInputLayer  # The bindings' own way to reach a layer's settings.
+            attention = layer.attention
+            attention.decomposable = True  # Or a head size with no fused kernel would fail the build.
+            node = cached_ones.get(attention.get_output(0).name)
+            if node and any(each.name == "scale" and each.f == 1 for each in node.attribute):
+                attention.set_input(1, by_name[node.input[1]])
+                attention.key_value_lengths = network.add_cast(by_name[node.input[6]], trt.int32).get_output(0)
 
 
 def _with_static_dimensions(export: Export) -> bytes:

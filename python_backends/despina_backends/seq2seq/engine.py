@@ -39,7 +39,7 @@ class _Seq2SeqState:
         self._bans = TokenBans.of(sampling, model.text)
         wanted = model.context_length if sampling.max_tokens is None else sampling.max_tokens
         self._max_tokens = min(wanted, model.context_length)
-        self.num_rows = task.num_beams if task.num_beams > 1 else min(sampling.n, options.max_sequences)
+        self.num_rows = task.num_beams if task.num_beams > 1 else min(sampling.n, options.num_sequences)
         self.num_tokens = self.num_rows * (max(len(prompt.token_ids) for prompt in task.prompts) + self._max_tokens)
         """The most that its cache can come to hold."""
         self.priority = sampling.priority
@@ -94,7 +94,7 @@ class Seq2SeqEngine(StepEngine[Seq2SeqTask, _Seq2SeqState]):
         self._clock = FairClock()
         self._waiting: list[_Seq2SeqState] = []
         self._running: OrderedDict[_Seq2SeqState, Iterator[list[Event]]] = OrderedDict()
-        super().__init__(options.max_sequences + options.max_queued)
+        super().__init__(options.num_sequences + options.max_queued)
 
     def describe(self) -> Described:
         return Described.of(self._model.context_length, self._runs_on)
@@ -119,7 +119,7 @@ class Seq2SeqEngine(StepEngine[Seq2SeqTask, _Seq2SeqState]):
             for state in self._running:
                 rows[state.flow] += state.num_rows
             state = min(self._waiting, key=lambda each: (each.flow[0], rows[each.flow]))
-            has_rows = not rows[state.flow] or rows.total() + state.num_rows <= self._options.max_sequences
+            has_rows = not rows[state.flow] or rows.total() + state.num_rows <= self._options.num_sequences
             if not has_rows or sum(each.num_tokens for each in (*self._running, state)) > self._budget_tokens:
                 return
             self._waiting.remove(state)

@@ -9,6 +9,7 @@ import torch
 from despina_backends import registry
 from despina_backends.core.disk_cache import CHECKSUMS_FILE, write_checksums
 from despina_backends.llm import loading
+from despina_backends.llm.runners.device import exported
 from despina_backends.runtime import accelerated, exports
 from despina_backends.runtime.exports import REFERENCE_FILE, Export
 from despina_backends.runtime.graph import deferred_compiling, open_export, open_graph, prepare_export
@@ -67,11 +68,29 @@ def test_the_stand_in_has_only_what_tensorrt_has():
 
 def test_the_executor_drives_the_engine_to_the_same_tokens(stand_in, monkeypatch, tiny):
     monkeypatch.setattr(loading, "place", lambda _: stand_in("tensorrt", precision="fp32"))
+    monkeypatch.setattr(exported, "recorder_for", lambda _: lambda work: work() or work)  # A replay runs it again.
     prompts, model = [[5], list(range(300, 350)), [9, 8, 7]], load_reference(tiny("qwen2"))
-    with running_engine(tiny("qwen2"), context_length=100) as engine:
-        assert engine.describe().runner == "tensorrt-rtx"
+    with running_engine(tiny("qwen2"), context_length=100, max_sequences=4) as engine:
+        assert engine.describe().runner == "tensorrt-rtx+graphs"
         run = Run(engine, *prompts, max_tokens=12, ignore_eos=True)
         assert [run.token_ids(index) for index in range(3)] == [reference_greedy(model, ids, 12) for ids in prompts]
+        graphs = engine._runner.graphs._graphs.values()
+        contexts = [context for *_, function in graphs for context in function.args[0].__self__._contexts.values()]
+        assert len(set(contexts)) == len(contexts) == len(graphs) > 1
+
+
+def test_tensorrts_attention_reads_the_kv_cache_where_it_lies_and_knows_its_lengths(tiny):
+    export = Export(registry.graph_specs(str(tiny("qwen3")), None)[0], "fp16", "")
+    log = exports.error_log(real)
+    network = real.Builder(log).create_network(1 << int(real.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = real.OnnxParser(network, log)
+    assert parser.parse(exports._with_static_dimensions(export), str(export.graph))
+    exports.adjust_attention(real, network, export)
+    layers = [layer for layer in network if layer.type == real.LayerType.ATTENTION_INPUT]
+    assert [layer.get_input(part).name for layer in layers for part in (1, 2)] == list(export.manifest.in_place)
+    for layer in layers:
+        layer.__class__ = real.IAttentionInputLayer
+        assert layer.attention.key_value_lengths is not None
 
 
 @pytest.mark.skipif(bool(find_driver().gpus), reason="with a GPU, the engine would load")

@@ -14,7 +14,7 @@ from despina_backends.registry import KINDS_BY_NAME, kind_of
 from despina_tools.supervisor.gpu_plan import Tenant, plan_load
 from despina_wire.errors import SetupError
 
-_OPTIONS = EngineOptions(checkpoint="", max_sequences=64)
+_OPTIONS = EngineOptions(checkpoint="")
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from despina_backends.core.machine import usable_cores
 from despina_backends.llm.block_pool import BLOCK_TOKENS
 from despina_backends.llm.models.calibration import input_powers
+from despina_backends.llm.models.check import CHECK_FILE, check_sequences, checked_positions, thinned_logits
 from despina_backends.llm.models.decoder import DecoderEmitter
 from despina_backends.llm.models.parts import Parts
 from despina_backends.llm.models.shapes import MAX_DECODE_WIDTH, MAX_PREFILL_WIDTH, MAX_ROWS, kv_number_bytes
@@ -18,9 +21,11 @@ from despina_backends.llm.models.tables import (
     DecoderShape,
     DecoderTables,
 )
+from despina_backends.runtime.cpu import open_session
 from despina_backends.runtime.emit.attention import PaddedAttention, PagedAttention, StandardAttention
 from despina_backends.runtime.emit.standard import Sample, finish_export, write_standard_graph
 from despina_backends.runtime.emit.writer import layer_progress, write_graph
+from despina_backends.runtime.exports import MANIFEST_FILE, Manifest
 from despina_backends.runtime.spec import GRAPH_FILE, Profile, write_shape
 
 _DECODE: Profile = {
@@ -73,6 +78,7 @@ class DecoderBuilder:
         in_place = {f"present.{index}": f"past.{index}" for index in range(2 * tables.shape.num_layers)}
         cases = [(_DECODE, _sample(tables, [0, 3], 2)), (_PREFILL, _sample(tables, [0], MAX_DECODE_WIDTH + 4))]
         finish_export(folder, cases, in_place)
+        _write_check(tables, folder)
 
     def _write_tables(self, parts: Parts, emitter: DecoderEmitter, folder: Path) -> None:
         source, mixers = self._source, emitter.mixers
@@ -100,15 +106,35 @@ class DecoderBuilder:
         write_shape(folder, shape)
 
 
+def _write_check(tables: DecoderTables, folder: Path) -> None:
+    """Each sequence runs alone and whole, which a device's runner never does."""
+    session, shape, expected = open_session(folder / GRAPH_FILE, usable_cores(), None, spins=False), tables.shape, []
+    inputs = msgspec.json.decode((folder / MANIFEST_FILE).read_bytes(), type=Manifest).inputs
+    for index, token_ids in enumerate(check_sequences(shape.vocab_size, shape.context_length)):
+        wanted = np.array(checked_positions(index, shape.context_length))
+        sample = _inputs(tables, [0], token_ids, len(token_ids)) | {"wanted": wanted}
+        (logits,) = session.run(
+            ["logits"], {name: np.asarray(sample[name], each.dtype) for name, each in inputs.items()}
+        )
+        if not np.isfinite(logits).all():
+            raise ValueError("its 'logits' is not finite")
+        expected.append(thinned_logits(logits))
+    np.savez(folder / CHECK_FILE, *expected)
+
+
 def _sample(tables: DecoderTables, starts: list[int], width: int) -> Sample:
-    shape, positions = tables.shape, np.add.outer(starts, np.arange(width))
-    token_ids = np.random.default_rng(0).integers(min(shape.vocab_size, 5000), size=positions.size)
-    cache = np.zeros((len(starts), shape.num_kv_heads, _SAMPLE_CAPACITY, shape.head_size))
+    token_ids = np.random.default_rng(0).integers(min(tables.shape.vocab_size, 5000), size=len(starts) * width)
+    return _inputs(tables, starts, token_ids.tolist(), _SAMPLE_CAPACITY) | {"wanted": np.array([1, len(token_ids) - 1])}
+
+
+def _inputs(tables: DecoderTables, starts: list[int], token_ids: list[int], capacity: int) -> Sample:
+    shape, positions = tables.shape, np.add.outer(starts, np.arange(len(token_ids) // len(starts)))
+    cache = np.zeros((len(starts), shape.num_kv_heads, capacity, shape.head_size))
     return {f"past.{index}": cache for index in range(2 * shape.num_layers)} | {
-        "embeddings": tables.embed(token_ids.tolist()),
+        "embeddings": tables.embed(token_ids),
         "positions": positions.reshape(-1, 1).repeat(3, 1),
         "position_ids": positions,
         "starts": np.array(starts),
         "key_positions": np.arange(positions.max() + 1),
-        "wanted": np.array([1, positions.size - 1]),
+        "key_lengths": positions[:, -1] + 1,
     }

@@ -33,7 +33,7 @@ def _spec(checkpoint: Checkpoint, context_length: int | None = None) -> GraphSpe
     capacity = capacity_for(context)
     return GraphSpec(
         name="decoder",
-        format=11,
+        format=12,
         source=checkpoint.folder,
         config=checkpoint.read("config.json"),
         weights=checkpoint.weight_files(),

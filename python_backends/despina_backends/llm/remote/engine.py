@@ -46,13 +46,13 @@ class RemoteEngine(Engine[Task]):
     request_type = Task
 
     def __init__(self, checkpoint: Checkpoint, options: RemoteOptions) -> None:
-        super().__init__(options.max_sequences + options.max_queued)
+        super().__init__(options.num_sequences + options.max_queued)
         self._options = options
         model = TextModel.read(checkpoint)
         self._model = model = replace(model, vocab_size=checkpoint.text_config().get("vocab_size", model.vocab_size))
         self._grammars = GrammarCompiler(model.vocabulary, model.eos_ids, model.vocab_size)
         self._compilers = self._add_pool(FairExecutor(2, "grammar", num_spare=1))
-        self._slots = Slots(options.max_sequences, options.global_priority)
+        self._slots = Slots(options.num_sequences, options.global_priority)
         self._outage: RequestError | None = None
         self._is_suspect = asyncio.Event()
         """A request has failed, so the next check comes at once, and looks further."""
@@ -69,7 +69,7 @@ class RemoteEngine(Engine[Task]):
     def describe(self) -> Described:
         runs_on = RunsOn("generate", "vllm", "remote", "remote")
         described = Described(self._context_length, runs_on.runner, runs_on.precision, runs_on=[runs_on])
-        described.adapters, described.max_sequences = self._served.adapters, self._options.max_sequences
+        described.adapters, described.max_sequences = self._served.adapters, self._options.num_sequences
         return described
 
     def submit(self, task: Task, job: Job) -> None:

@@ -1,7 +1,7 @@
-"""Give a model of transformers the embeddings that our vision encoder made."""
+"""Give a model of transformers the embeddings that our vision encoder made, and take a layer's hidden states."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,29 @@ class ImageHooks:
         finally:
             for handle in handles:
                 handle.remove()
+
+
+class HiddenStateHook:
+    """Takes what transformers calls `hidden_states[index]`, without keeping the other layers'."""
+
+    def __init__(self, model: Any, index: int | None) -> None:
+        self._module, self.width = None, 0
+        if index is not None:
+            decoder, self.width = model.get_decoder(), model.config.get_text_config().hidden_size
+            self._module = [model.get_input_embeddings(), *decoder.layers[:-1], decoder.norm][index]
+
+    @contextmanager
+    def kept(self) -> Iterator[list[Tensor]]:
+        """The list gets [tokens, width] from a pass, or nothing if no index was given."""
+        found: list[Tensor] = []
+
+        def keep(_: object, _inputs: object, output: Tensor) -> None:
+            found.append(output.flatten(0, 1).clone())
+
+        # An image's embeddings count as the model's input, but its DeepStack features not as a layer's output.
+        is_first = not isinstance(self._module, torch.nn.Embedding)
+        with self._module.register_forward_hook(keep, prepend=is_first) if self._module else nullcontext():
+            yield found
 
 
 def _put(how: Callable[..., Tensor], first: int, rows: Tensor, _: object, _inputs: object, output: Tensor) -> None:

@@ -13,6 +13,7 @@ from despina_backends.llm.block_pool import PageStore
 from despina_backends.llm.models.families import image_layer_types
 from despina_backends.llm.runners.base import Logits, MultimodalChunk, positions_of
 from despina_backends.llm.runners.chunk import Chunk
+from despina_backends.llm.runners.device_pages import DevicePages
 from despina_backends.llm.runners.dtypes import PRECISIONS
 from despina_backends.llm.runners.image_hooks import ImageHooks
 from despina_backends.llm.runners.slots import SlotStore
@@ -83,10 +84,14 @@ class TorchRunner:
     name = "torch"
     samples_on_device = False
 
-    def __init__(self, model: TorchModel, slots: SlotStore) -> None:
+    def __init__(self, model: TorchModel, memory: SlotStore | DevicePages) -> None:
         self._model = model
         self.hidden_width = 0
         self.precision, self.vocab_size, self.embedding_width = model.precision, model.vocab_size, model.images.width
-        self.num_slots, self.context_length = slots.num_slots, slots.context_length
-        self.stores: list[PageStore] = [slots] if slots.tensors else []
-        self._tensors = [torch.as_tensor(tensor).view(model.dtype) for tensor in slots.tensors]
+        self.num_slots, self.context_length = memory.num_slots, memory.context_length
+        if isinstance(memory, DevicePages):
+            self.stores: list[PageStore] = [*memory.stores]
+            self._tensors = [part for layer in memory.layers for part in (layer.keys, layer.values)]
+        else:
+            self.stores = [memory] if memory.tensors else []
+            self._tensors = [torch.as_tensor(tensor).view(model.dtype) for tensor in memory.tensors]

@@ -24,7 +24,7 @@ from despina_backends.llm.precision import torch_precision
 from despina_backends.llm.runners.base import Logits, Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.runners.dtypes import PRECISIONS, TOLERANCES
-from despina_backends.llm.runners.slot_runner import SlotRunner
+from despina_backends.llm.runners.slot_runner import PagesFor, SlotRunner
 from despina_backends.llm.runners.slots import SlotsFor, SlotStore
 from despina_backends.llm.runners.state_layout import StateLayout
 from despina_backends.llm.runners.state_runner import StateRunner, Stepping, UncachedRunner
@@ -72,7 +72,12 @@ def load_torch_runner(
 
 
 def choose_runner(
-    module: Any, lora_hooks: LoraHooks, rope: DynamicRope | None, context_length: int, slots_for: SlotsFor
+    module: Any,
+    lora_hooks: LoraHooks,
+    rope: DynamicRope | None,
+    context_length: int,
+    slots_for: SlotsFor,
+    pages_for: PagesFor | None = None,
 ) -> tuple[Runner, str]:
     """The runner, and what it falls short in."""
     is_widened = module.dtype != torch.float32 and module.num_parameters() <= _MOST_WIDENED_WEIGHTS
@@ -80,7 +85,7 @@ def choose_runner(
     model = TorchModel(module, lora_hooks, rope)
     make, shortfall = _first_right(widened or model, context_length)
     del widened  # Before a GPU's free memory is shared out.
-    return make(model, slots_for), shortfall
+    return SlotRunner(model, slots_for, pages_for) if make is SlotRunner else make(model, slots_for), shortfall
 
 
 def _first_right(model: TorchModel, context_length: int) -> tuple[Make, str]:

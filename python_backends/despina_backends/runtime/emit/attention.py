@@ -25,7 +25,8 @@ An export's, in standard operators, also binds `present.N`. Its tokens are a row
 
     starts         [slots]         where in its slot each row is written, padding and all
     position_ids   [slots, width]  a token sees the keys up to its position
-    key_positions  [length]        0, 1, 2 and so on, as far as any token sees
+    key_lengths    [slots]         attention reads a slot where it lies, and stops here
+    key_positions  [length]        only with a cap or sinks, where a slice is read: 0, 1, 2, as far as any token sees
 """
 
 from dataclasses import dataclass
@@ -250,8 +251,8 @@ class StandardAttention:
         self._graph = graph
         graph.input("starts", np.int64, ["slots"])
         graph.input("position_ids", np.int64, ["slots", "width"])
-        graph.input("key_positions", np.int64, ["length"])
-        self._masks: dict[int, str] = {}
+        self._mask = cache(self._emit_mask)
+        self._slot_positions = ""
         self._rotary = cache(self._emit_rotary)
 
     def positions(self) -> str:
@@ -262,12 +263,18 @@ class StandardAttention:
         parts = graph.split(packed, *layer.widths)
         if layer.rope:
             parts[:2] = map(self._rotary(layer.rope).rotate, parts[:2])
+        # Given a scale, TensorRT's parser would multiply all of the cached keys by its root.
+        parts[0] = graph.scaled(parts[0], layer.scale)
         queries, *new = (self._by_head(part, count, layer) for part, count in zip(parts, counts, strict=True))
         keys, values = (self._append(index, part, layer) for index, part in zip(layer.cache_ids, new, strict=True))
         if layer.softcap or layer.sinks is not None:
             attended = self._spelled_out(queries, keys, values, layer)
         else:
-            attended = graph.op("Attention", queries, keys, values, self._mask(layer.window), scale=layer.scale)
+            mask, lengths = (
+                self._mask(layer.window, self._all_positions(keys)),
+                graph.input("key_lengths", np.int64, ["slots"]),
+            )
+            attended = graph.op("Attention", queries, keys, values, mask, "", "", lengths, scale=1.0)
         by_token = graph.op("Transpose", attended, perm=[0, 2, 1, 3])
         return graph.op("Reshape", by_token, graph.ints(-1, layer.num_heads * layer.head_size))
 
@@ -277,24 +284,33 @@ class StandardAttention:
         return graph.op("Transpose", graph.op("Reshape", x, shape), perm=[0, 2, 1, 3])
 
     def _append(self, index: int, new: str, layer: AttentionLayer) -> str:
-        """Returns as much of the cache as is seen."""
         graph = self._graph
         past = graph.input(f"past.{index}", graph.narrow, layer.cache_shape)
         present = graph.op("TensorScatter", past, new, "starts")
-        present = graph.output(present, f"present.{index}", layer.cache_shape, graph.narrow)
-        return graph.op("Slice", present, graph.ints(0), graph.op("Shape", "key_positions"), graph.ints(2))
+        return graph.output(present, f"present.{index}", layer.cache_shape, graph.narrow)
+
+    def _all_positions(self, keys: str) -> str:
+        graph = self._graph
+        if not self._slot_positions:
+            zero, one, two = (graph.constant(np.array(number)) for number in range(3))
+            self._slot_positions = graph.op("Range", zero, graph.op("Gather", graph.op("Shape", keys), two), one)
+        return self._slot_positions
 
     def _spelled_out(self, queries: str, keys: str, values: str, layer: AttentionLayer) -> str:
         """TensorRT's attention has no cap and no sinks. The heads that share their keys get an axis of their own."""
         graph = self._graph
+        seen = graph.input("key_positions", np.int64, ["length"])
+        bounds = graph.ints(0), graph.op("Shape", seen), graph.ints(2)
+        keys, values = (graph.op("Slice", x, *bounds) for x in (keys, values))
         rest = graph.op("Shape", queries, start=2)
         groups = graph.ints(0, layer.num_kv_heads, layer.num_heads // layer.num_kv_heads)
         grouped = graph.op("Reshape", queries, graph.op("Concat", groups, rest, axis=0))
-        keys, values, mask = (graph.op("Unsqueeze", x, graph.ints(2)) for x in (keys, values, self._mask(layer.window)))
+        keys, values, mask = (
+            graph.op("Unsqueeze", x, graph.ints(2)) for x in (keys, values, self._mask(layer.window, seen))
+        )
         scores = graph.widened(graph.op("MatMul", grouped, graph.op("Transpose", keys, perm=[0, 1, 2, 4, 3])))
-        scores = graph.scaled(scores, layer.scale / (layer.softcap or 1))
         if layer.softcap:
-            scores = graph.scaled(graph.op("Tanh", scores), layer.softcap)
+            scores = graph.scaled(graph.op("Tanh", graph.scaled(scores, 1 / layer.softcap)), layer.softcap)
         scores = graph.op("Where", mask, scores, graph.scalar(-1e9))
         mixed = graph.op("MatMul", graph.op("Softmax", scores), values)
         if layer.sinks is not None:  # The keys' share of the softmax.
@@ -303,14 +319,14 @@ class StandardAttention:
             mixed = graph.op("Mul", mixed, graph.op("Sigmoid", lead))
         return graph.op("Reshape", mixed, graph.op("Shape", queries))
 
-    def _mask(self, window: int) -> str:
-        """[slots, 1, width, length]"""
+    def _emit_mask(self, window: int, key_positions: str) -> str:
+        """[slots, 1, width, keys]. It hides all that `key_lengths` does, so a runtime is free to ignore those."""
         graph = self._graph
-        if window not in self._masks:
-            ages = graph.op("Sub", graph.op("Unsqueeze", "position_ids", graph.ints(1, 3)), "key_positions")
-            seen = graph.op("GreaterOrEqual", ages, graph.ints(0))
-            self._masks[window] = graph.op("And", seen, graph.op("Less", ages, graph.ints(window))) if window else seen
-        return self._masks[window]
+        positions = graph.op("Unsqueeze", "position_ids", graph.ints(1, 3))
+        seen = graph.op("GreaterOrEqual", positions, key_positions)
+        if not window:
+            return seen
+        return graph.op("And", seen, graph.op("Less", graph.op("Sub", positions, graph.ints(window)), key_positions))
 
     def _emit_rotary(self, rope: Rope) -> Rotary:
         graph = self._graph

@@ -1,5 +1,6 @@
 """Run a function as CUDA graphs. A decode step is a thousand small kernels, and Python is slow to launch them."""
 
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,7 +12,10 @@ Work = Callable[[], None]
 Recorder = Callable[[Work], Work]
 """Gives what does the same work again, on the same memory."""
 Inputs = dict[str, Tensor]
+Function = Callable[[Inputs], list[Tensor]]
+"""Its results are matrices of up to MAX_REPLAYED_ROWS rows."""
 
+MAX_REPLAYED_ROWS = 256
 _MAX_GRAPHS = 256
 
 
@@ -44,36 +48,59 @@ class CudaRecorder:
         return replay
 
 
-class CapturedGraphs:
-    """One graph for each key, recorded when that key first occurs. The function must do no harm to run twice."""
+def recorder_for(device: torch.device) -> Recorder | None:
+    return CudaRecorder(device) if device.type == "cuda" else None
 
-    def __init__(self, recorder: Recorder, result: Tensor) -> None:
-        """Every result is written to the first rows of `result`."""
-        self._recorder = recorder
-        self._result = result
-        self._graphs: dict[Hashable, tuple[Inputs, Work]] = {}
+
+class CapturedGraphs:
+    """One graph for each key, recorded when that key first occurs. A function must do no harm to run twice."""
+
+    def __init__(self, recorder: Recorder | None, device: torch.device, why_none: str = "") -> None:
+        self._recorder, self._device = None if why_none else recorder, device
+        self.why_none = why_none
+        """What keeps this model from having graphs where another could."""
+        self._results: list[Tensor] = []
+        """Every graph writes to their first rows."""
+        self._graphs: dict[Hashable, tuple[Inputs, Work, Function]] = {}
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def takes(self, key: Hashable, num_rows: int) -> bool:
-        return num_rows <= len(self._result) and (key in self._graphs or len(self._graphs) < _MAX_GRAPHS)
+    @property
+    def is_on(self) -> bool:
+        return self._recorder is not None
 
-    def run(self, key: Hashable, function: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
-        """The result holds only until the next run."""
+    def run(self, key: Hashable, make: Callable[[], Function], inputs: Inputs) -> list[Tensor] | None:
+        """The results hold only until the next run. `None` means that the key has no graph, and can get none."""
+        if not self._recorder or (key not in self._graphs and len(self._graphs) >= _MAX_GRAPHS):
+            return None
         if key not in self._graphs:
-            fixed = {name: tensor.to(self._result.device, copy=True) for name, tensor in inputs.items()}
-
-            def work() -> None:
-                result = function(fixed)
-                self._result[: len(result)] = result
-
-            self._graphs[key] = fixed, self._recorder(work)
-        fixed, replay = self._graphs[key]
+            try:
+                self._graphs[key] = self._record(self._recorder, make(), inputs)
+            except torch.OutOfMemoryError:
+                return None  # There may be room for the graph later.
+            except RuntimeError as error:
+                self._recorder, self.why_none = None, f"recording failed: {str(error).splitlines()[0]}"
+                print(f"despina: Going on with no CUDA graphs, since {self.why_none}", file=sys.stderr, flush=True)
+                return None
+        fixed, replay, _ = self._graphs[key]
         for name, tensor in inputs.items():
             fixed[name].copy_(tensor, non_blocking=True)
         replay()
-        return self._result
+        return self._results
+
+    def _record(self, recorder: Recorder, function: Function, inputs: Inputs) -> tuple[Inputs, Work, Function]:
+        """The function is kept too, since the graph may use memory that it owns."""
+        fixed = {name: tensor.to(self._device, copy=True) for name, tensor in inputs.items()}
+
+        def work() -> None:
+            results = function(fixed)
+            if not self._results:  # In the run before the recording, so they are not in the graphs' working memory.
+                self._results = [result.new_empty(MAX_REPLAYED_ROWS, result.shape[1]) for result in results]
+            for kept, result in zip(self._results, results, strict=True):
+                kept[: len(result)] = result
+
+        return fixed, recorder(work), function
 
 
 class HostReads(TorchDispatchMode):

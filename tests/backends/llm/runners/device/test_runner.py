@@ -1,6 +1,7 @@
 """The runner that torch has on a GPU, here on the CPU. A traced function stands where a CUDA graph would."""
 
 import random
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from despina_backends.llm.runners.base import DeviceLogits
-from despina_backends.llm.runners.chunk import Chunk
-from despina_backends.llm.runners.device import loading
-from despina_backends.llm.runners.device.runner import DeviceRunner, DeviceSlotStore, plan_batches, sample_tokens
-from despina_backends.llm.runners.device.static import StaticNetwork
+from despina_backends.llm.runners.device import paged
+from despina_backends.llm.runners.device.paged import paged_runner
+from despina_backends.llm.runners.device.runner import sample_tokens
+from despina_backends.llm.runners.device.slots import DeviceSlotStore
+from despina_backends.llm.runners.device.trial import Driver
 from despina_backends.llm.sampler import Sampler
 from despina_wire.events import Failed
 from despina_wire.sampling import Lora, Sampling
@@ -57,7 +59,7 @@ class TracedGraph(TorchDispatchMode):
 
 @pytest.fixture
 def traced(monkeypatch):
-    monkeypatch.setattr(loading, "StaticNetwork", lambda model, _, *more: StaticNetwork(model, TracedGraph, *more))
+    monkeypatch.setattr(paged, "recorder_for", lambda _: TracedGraph)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "ministral3", "gpt_oss", "gemma4_text", "gpt2", "bloom", "lfm2"])
@@ -89,7 +91,7 @@ def test_a_recording_that_fails_costs_no_request(monkeypatch, tiny, capsys):
     def refuse(work):
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(loading, "StaticNetwork", lambda model, _, *more: StaticNetwork(model, refuse, *more))
+    monkeypatch.setattr(paged, "recorder_for", lambda _: refuse)
     with running_engine(tiny("qwen3"), runner="torch") as engine:
         assert Run(engine, [5], **GREEDY).token_ids() == reference_greedy(load_reference(tiny("qwen3")), [5], 20)
         assert engine.describe().runs_on[0].runner == "torch"
@@ -97,8 +99,7 @@ def test_a_recording_that_fails_costs_no_request(monkeypatch, tiny, capsys):
 
 
 @pytest.mark.parametrize("kind", ["smolvlm", *vision.QWENS, "gemma3", "gemma4_large", "qwen3_5"])
-def test_images_reach_the_decoder(traced, tiny_vlm, monkeypatch, kind):
-    monkeypatch.setattr("despina_backends.llm.runners.device.runner.MAX_PREFILL_WIDTH", 20)
+def test_images_reach_the_decoder(traced, tiny_vlm, kind):
     inputs = vision.reference_inputs(tiny_vlm(kind), vision.PARTS)
     with vision.running_stages(tiny_vlm(kind), runner="torch", step_tokens=30) as stages:
         assert stages.engine.describe().runner == ("torch" if kind == "qwen3_5" else "torch+graphs")
@@ -140,8 +141,8 @@ def test_a_seed_gives_the_tokens_that_it_gives_on_the_cpus_own_path(small, token
 
 def test_logits_stay_on_the_device_unless_they_are_needed(tiny, monkeypatch):
     fetched, fetch = [], DeviceLogits.fetch
-    monkeypatch.setattr(DeviceLogits, "fetch", lambda row: fetched.append(row) or fetch(row))
     with running_engine(tiny("qwen3"), runner="torch") as engine:
+        monkeypatch.setattr(DeviceLogits, "fetch", lambda row: fetched.append(row) or fetch(row))
         assert Run(engine, PROMPTS[3], temperature=0.9, top_p=0.9, **GREEDY).events and not fetched
         assert Run(engine, PROMPTS[3], logprobs=1, **GREEDY).events and fetched
 
@@ -165,39 +166,40 @@ def test_the_device_samples_what_the_host_would(seed, settings):
     assert found == [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
 
 
-def test_logits_that_overflow_fail_their_request_and_poison_no_slot(tiny):
+def test_logits_that_overflow_fail_their_request_and_poison_no_page(tiny):
     with running_engine(tiny("qwen3"), runner="torch", max_sequences=1) as engine:
         expected = Run(engine, [5], **GREEDY).token_ids()
-        engine._runner._network._model.get_input_embeddings().weight.data[77] = torch.inf
+        engine._runner._network._model.module.get_input_embeddings().weight.data[77] = torch.inf
         assert isinstance(Run(engine, [77] * 40, **GREEDY).events[-1], Failed)
         assert Run(engine, [5], cache_salt="again", **GREEDY).token_ids() == expected
 
 
-def test_batch_sizes_and_lengths_fall_into_few_buckets(tiny):
-    shapes = set()
-    for count in range(1, 33):
-        for start in range(0, 4000, 97):
-            (batch,) = plan_batches([Chunk(slot, start, [1], 1) for slot in range(count)], 32, 4096)
-            shapes.add((len(batch.slots), batch.length))
-    assert shapes == {(2**rows, 2**length) for rows in range(6) for length in range(8, 13)}
-    network = StaticNetwork(load_reference(tiny("qwen3")), TracedGraph)
-    runner = DeviceRunner(network, DeviceSlotStore(network.shapes, 4, 64, torch.float32, "cpu"))
-    for start, count in enumerate([3, 4, 3, 1]):
-        runner.run([Chunk(slot, start, [1], 1) for slot in range(count)])
-    assert len(network.graphs) == 2
+def test_steps_of_any_size_and_length_share_a_few_graphs(traced, tiny):
+    runner = paged_runner(load_reference(tiny("qwen3")), 512, 64, 8 << 20)
+    with closing(Driver(runner)) as driver:
+        for count in range(1, 65, 3):
+            driver.step({slot: [1] * (1 + slot % 4) for slot in range(count)})
+    assert {size for size, _ in runner.graphs._graphs} <= {1, 2, 4, 8, 16, *range(32, 257, 32)}
 
 
-def test_running_out_of_memory_for_a_graph_or_a_prefix_costs_no_request_and_no_later_graph(monkeypatch, tiny):
+def test_running_out_of_memory_for_a_graph_costs_no_request_and_no_later_graph(monkeypatch, tiny):
     def lack(*_):
         raise torch.OutOfMemoryError
 
-    recorders, clone = [TracedGraph, lack], DeviceSlotStore._clone
-    monkeypatch.setattr(DeviceSlotStore, "_clone", lambda store, _: clone(store, SimpleNamespace(clone=lack)))
-    monkeypatch.setattr(
-        loading, "StaticNetwork", lambda model, _, *more: StaticNetwork(model, lambda work: recorders[-1](work), *more)
-    )
+    recorders = [TracedGraph, lack]
+    monkeypatch.setattr(paged, "recorder_for", lambda _: lambda work: recorders[-1](work))
     with running_engine(tiny("qwen3"), runner="torch") as engine:
         recorders.pop()
+        assert Run(engine, [5], **GREEDY).token_ids() == reference_greedy(load_reference(tiny("qwen3")), [5], 20)
+        assert len(engine._runner.graphs)
+
+
+def test_running_out_of_memory_for_a_slots_prefix_costs_no_request(monkeypatch, tiny):
+    def lack():
+        raise torch.OutOfMemoryError
+
+    clone = DeviceSlotStore._clone
+    monkeypatch.setattr(DeviceSlotStore, "_clone", lambda store, _: clone(store, SimpleNamespace(clone=lack)))
+    with running_engine(tiny("lfm2"), runner="torch") as engine:
         for _ in range(2):
-            assert Run(engine, [5], **GREEDY).token_ids() == reference_greedy(load_reference(tiny("qwen3")), [5], 20)
-        assert len(engine._runner._network.graphs)
+            assert Run(engine, [5], **GREEDY).token_ids() == reference_greedy(load_reference(tiny("lfm2")), [5], 20)
