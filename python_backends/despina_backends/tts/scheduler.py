@@ -154,10 +154,12 @@ class SpeechEngine(Engine[RequestT]):
 
     def _advance(self, key: Hashable, track: Track) -> None:
         began, num_before = time.perf_counter(), track.num_samples
-        step = next(track.work[0], None)  # The only slow part, and so outside the lock.
+        if not (work := track.work):  # Its stream has just failed.
+            return
+        step = next(work[0], None)  # The only slow part, and so outside the lock.
         with self._changed:
             if step is None:
-                track.work.popleft()
+                work.popleft()
             if stream := self._streams.get(key):
                 seconds = time.perf_counter() - began
                 self._clock.charge((0, stream.owner), seconds)

@@ -210,4 +210,6 @@ class SpeechStream:
         return Done(done.usage or usage, [*done.stages, report])
 
     def _end(self) -> None:
+        for track in self._tracks.values():
+            track.work = deque()  # The iterators refer back to it, and such a cycle would keep its memory.
         self.has_ended, self._job, self._tracks = True, None, {}
