@@ -83,6 +83,11 @@ def tiny_omni(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mute_omni(tiny_omni):
+    return lambda kind: tiny_omni(kind, False)
+
+
+@pytest.fixture(scope="session")
 def tiny_pipeline(tmp_path_factory):
     """And for a diffusers pipeline."""
     from support.diffusion_checkpoints import write_tiny_pipeline

@@ -24,6 +24,8 @@ from despina_backends.llm.input_processor import InputProcessor
 from despina_backends.llm.kind import EngineOptions, PromptOptions
 from despina_backends.llm.prompt_engine import PromptEngine
 from despina_backends.llm.task import Task
+from despina_backends.omni.audio.engine import ListenEngine
+from despina_backends.omni.audio.spec import ListenOptions
 from despina_backends.seq2seq.engine import Seq2SeqEngine
 from despina_backends.seq2seq.task import Seq2SeqModel, Seq2SeqTask
 from despina_backends.tts.engine import TTSEngine
@@ -46,6 +48,7 @@ from support.checkpoints import SMALL
 from support.diffusion import attached, scene
 from support.embedders import MINILM
 from support.jobs import Call
+from support.omni import babble, load_omni_processor, wire_message
 from support.scripted import ScriptedRunner, scripted_engine
 from support.servers import wait_until
 from support.vision import chat_request, load_input_processor, noise, user_message
@@ -144,6 +147,17 @@ def vision(gate, fixture):
     return Case(engine, request, 4, (2, 0))
 
 
+def listen(gate, fixture):
+    folder, salts = fixture("mute_omni")("qwen3_omni_moe"), itertools.count()
+    engine, processor = ListenEngine(ListenOptions(checkpoint=str(folder), max_queued=0)), load_omni_processor(folder)
+    gate.hold(engine._encoder, "encode")
+
+    def request(owner):
+        return processor.task(chat_request(wire_message(babble(0.5)), owner=owner, cache_salt=str(next(salts))))
+
+    return Case(engine, request, 4, (2, 0))
+
+
 def asr(gate, fixture):
     gate.hold(Transcriber, "windows")
     file = Blob(recorded(silence(0.5)))
@@ -197,7 +211,7 @@ def gate(monkeypatch):
     return Gate(monkeypatch)
 
 
-@pytest.fixture(params=[prompt, llm, seq2seq, embedding, tts, *slow(vision, asr, encode, denoise, decode)])
+@pytest.fixture(params=[prompt, llm, seq2seq, embedding, tts, *slow(vision, listen, asr, encode, denoise, decode)])
 def case(request, gate):
     case = request.param(gate, request.getfixturevalue)
     yield case

@@ -19,7 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.llm.kind import PromptOptions
 from despina_backends.media.video import sample_frames
+from despina_backends.omni.input_processor import OmniInputProcessor
+from despina_wire.packing import Blob
+from despina_wire.requests import Attachment, Message
 from support.media import data_uri, saved
 from support.vision import noise
 
@@ -93,7 +97,23 @@ def messages_of(*turns):
     ]
 
 
-def omni_inputs(folder, *turns, use_audio_in_video=False, system=None, **sizes):
+def wire_message(*parts):
+    """The same as one of the user's turns, for a stage's engine."""
+    message, files = Message(role="user", content="", attachments=[]), {"audio": wav, "image": saved}
+    for part in parts:
+        if (kind := _kind(part)) == "text":
+            message.content += part
+        else:
+            file = Blob(part.file if kind == "video" else files[kind](part))
+            message.attachments.append(Attachment(kind=kind, file=file, at=len(message.content)))
+    return message
+
+
+def load_omni_processor(folder, **options):
+    return OmniInputProcessor(Checkpoint(folder), PromptOptions(checkpoint=str(folder), **options))
+
+
+def omni_inputs(folder, *turns, use_audio_in_video=False, system=None, enable_thinking=True, **sizes):
     """The thinker's inputs, from those parts of the model's processor that need no torchvision.
 
     Each sound's features are made alone, since in a batch Qwen3-Omni's depend on the longest.
@@ -135,7 +155,8 @@ def omni_inputs(folder, *turns, use_audio_in_video=False, system=None, **sizes):
         content = [{"type": _kind(part), "text": part} for part in turn]
         messages.append({"role": ("user", "assistant")[at % 2], "content": content})
     template = checkpoint.read("chat_template.json")["chat_template"]
-    text = tokenizer.apply_chat_template(messages, chat_template=template, add_generation_prompt=True, tokenize=False)
+    options = {"add_generation_prompt": True, "enable_thinking": enable_thinking}
+    text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
     media = (part for turn in turns for part in turn if _kind(part) != "text")
     pads = "|".join(re.escape(getattr(tokenizer, f"{kind}_token")) for kind in ("audio", "image", "video"))
     inputs = dict(tokenizer(re.sub(pads, lambda _: expand(next(media)), text), return_tensors="pt"))

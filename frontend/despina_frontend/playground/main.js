@@ -36,7 +36,7 @@ function showMode() {
   if (mode() === "chat") choices.unshift(element("option", { value: "default" }, "Chosen by the server"));
   byId("model").replaceChildren(...choices);
   byId("speak").disabled = !modelsFor("speech").length;
-  byId("microphone").disabled = !modelsFor("transcription").length;
+  byId("microphone").disabled = !modelsFor("transcription", "audio").length;
 }
 
 /** One piece of work at a time. Returns whether it went well, or was stopped. */

@@ -19,9 +19,10 @@ _GGUF_BLOCK_SIZE = 32
 _GGUF_READ_AS_FLOATS = ("IQ1", "IQ2", "IQ3", "TQ", "NVFP4")
 _LAYER_TABLES = ("embed_tokens_per_layer.weight", "per_layer_token_embd.weight")
 
-_SPEECH_PARTS = ("talker.", "code2wav.", "token2wav.")
-"""An omni model's, which other stages hold."""
-_LEAST_THINKER_SHARE = 0.75
+OMNI_AUDIO, OMNI_VISION = "thinker.audio_tower.", "thinker.visual."
+_OTHER_STAGES = (OMNI_AUDIO, OMNI_VISION, "talker.", "code2wav.", "token2wav.")
+"""An omni model's tensors that are not its thinker's decoder. Any other model's encoder counts with its decoder."""
+_LEAST_THINKER_SHARE = 0.5
 
 _Entry = TypeVar("_Entry")
 
@@ -51,7 +52,7 @@ def measure_weights(checkpoint: Checkpoint, is_mapped: bool = False) -> WeightSi
     """From the headers of its files. `is_mapped` leaves out a table of per-layer embeddings."""
 
     def held(tensors: Mapping[str, _Entry]) -> list[_Entry]:
-        names = (name for name in tensors if not name.startswith(_SPEECH_PARTS))
+        names = (name for name in tensors if not name.startswith(_OTHER_STAGES))
         return [tensors[name] for name in names if not (is_mapped and name.endswith(_LAYER_TABLES))]
 
     if checkpoint.is_gguf:
@@ -76,7 +77,7 @@ def estimate_weights(checkpoint: Checkpoint, is_mapped: bool = False) -> WeightS
     if is_mapped and config.get("hidden_size_per_layer_input"):  # The index does not say how much that table takes.
         return WeightSize()
     stated, names = index.get("metadata") or {}, set(index.get("weight_map", ()))
-    share = _LEAST_THINKER_SHARE if any(name.startswith(_SPEECH_PARTS) for name in names) else 1
+    share = _LEAST_THINKER_SHARE if any(name.startswith(_OTHER_STAGES) for name in names) else 1
     total_bytes, quantization = int(share * (stated.get("total_size") or 0)), read_quantization(config)
     if not quantization or quantization.bits > 8:
         return WeightSize(int(share * (stated.get("total_parameters") or 0)) or total_bytes // _stored_bytes(config))

@@ -27,13 +27,14 @@ def _graph_specs(source: str, context_length: int | None) -> list[GraphSpec]:
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
+    from despina_backends.llm.weight_size import OMNI_AUDIO
     from despina_backends.runtime.graph import prepare_graph
 
     options = stage_options(source, parameters, "listen", ListenOptions)
     if options.engine_url:
         raise SetupError(f"--engine-url cannot serve '{source}', whose encoders give embeddings; leave it out.")
     prepared = VISION.prepare(source, parameters)
-    prepared.include(prepare_graph(audio_encoder_spec(find_checkpoint(source)), place(options), shares_weights=True))
+    prepared.include(prepare_graph(audio_encoder_spec(find_checkpoint(source)), place(options), prefix=OMNI_AUDIO))
     return prepared
 
 

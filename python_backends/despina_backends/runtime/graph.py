@@ -65,14 +65,14 @@ def open_export(spec: GraphSpec, placement: Placement) -> "AcceleratedGraph | No
     return accelerate(spec, placement)
 
 
-def prepare_graph(spec: GraphSpec, placement: Placement, *, shares_weights: bool = False) -> Prepared:
+def prepare_graph(spec: GraphSpec, placement: Placement, *, prefix: str = "") -> Prepared:
     """Build what `open_graph` will open, where the operator sees the progress, and estimate its memory.
 
-    With `shares_weights`, another graph of the model is made from the same files, and counts them for the device.
+    Where other graphs are made from the same files, its device holds the tensors whose names have this `prefix`.
     """
     prepared = Prepared(str(spec.source))
     if prepare_export(spec, placement):
-        prepared.include(device_memory(0 if shares_weights else count_weights(spec.weights), placement))
+        prepared.include(device_memory(count_weights(spec.weights, prefix), placement))
     else:
         prepared.weight_bytes += find_cpu_graph(spec, placement.cpu_precision).resident_bytes
     return prepared
@@ -120,6 +120,7 @@ def stage_memory(weight_bytes: int, placement: Placement) -> Prepared:
     return Prepared(weight_bytes=host_bytes, gpu_bytes={placement.device: weight_bytes + GPU_STAGE_BYTES})
 
 
-def count_weights(files: Iterable[Path]) -> int:
+def count_weights(files: Iterable[Path], prefix: str = "") -> int:
     """Of unquantized safetensors files."""
-    return sum(math.prod(entry.shape) for path in files for entry in read_entries([path]).values())
+    entries = (each for path in files for each in read_entries([path]).items())
+    return sum(math.prod(entry.shape) for name, entry in entries if name.startswith(prefix))

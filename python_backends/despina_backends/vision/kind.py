@@ -61,6 +61,7 @@ def _graph_specs(source: str, context_length: int | None) -> list[GraphSpec]:
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
+    from despina_backends.llm.weight_size import OMNI_VISION
     from despina_backends.runtime.graph import prepare_graph
 
     options = stage_options(source, parameters, "see", SeeOptions)
@@ -68,7 +69,7 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     if options.engine_url:
         return prepared
     spec = vision_encoder_spec(_download(source))
-    prepared.include(prepare_graph(spec, place(options), shares_weights=True))
+    prepared.include(prepare_graph(spec, place(options), prefix=OMNI_VISION))
     return prepared
 
 

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
     [
         *(("tiny", kind) for kind in ON_GRAPH),
         *(("tiny_vlm", kind) for kind in VLMS if kind != "llava"),
+        *(("mute_omni", kind) for kind in ("qwen2_5_omni", "qwen3_omni_moe")),
         *(("tiny_embedder", kind) for kind in ENCODERS),
         *(("tiny_pipeline", kind) for kind in ("lcm", "sdxl")),
         ("", TINY_WHISPER),

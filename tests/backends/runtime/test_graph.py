@@ -89,7 +89,7 @@ def test_a_failed_export_gives_way_to_the_cpu_graph_which_says_why(spec, linear)
 def test_preparing_counts_the_weights_as_they_will_be_held(spec):
     assert prepare_graph(spec, placed()).weight_bytes == pytest.approx(WEIGHT.nbytes, rel=0.1)
     assert prepare_graph(spec, placed("fp16")).weight_bytes == TORCH_BYTES + WEIGHT.nbytes // 2
-    assert prepare_graph(spec, placed("fp16"), shares_weights=True).weight_bytes == TORCH_BYTES
+    assert prepare_graph(spec, placed("fp16"), prefix="other.").weight_bytes == TORCH_BYTES
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -44,6 +44,8 @@ def built(capsys):
         ("tiny_vlm", "smolvlm", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "qwen2_5_vl", ["vision_encoder", "decoder"]),
         ("tiny_vlm", "qwen3_vl", ["vision_encoder", "decoder"]),
+        ("mute_omni", "qwen2_5_omni", ["audio_encoder", "vision_encoder", "decoder"]),
+        ("mute_omni", "qwen3_omni_moe", ["audio_encoder", "vision_encoder", "decoder"]),
         ("", TINY_WHISPER, ["encoder", "decoder"]),
         ("tiny_embedder", "bert", ["embedder"]),
         ("tiny_embedder", "qwen3", ["embedder"]),
