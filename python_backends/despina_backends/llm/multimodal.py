@@ -17,7 +17,7 @@ class MultimodalPrompt:
         self._token_ids = token_ids
         self._tiles = [(tile, _rows_of(tile)) for tile in tiles]
         self._positions = mrope_positions(len(token_ids), tiles)
-        self._position_lag = np.float32(len(token_ids) - 1) - self._positions.max()
+        self._position_lag = np.float32(len(token_ids) - 1) - self._positions[-1].max()
         """How far the position of a token after the prompt is behind its index."""
         self.cache_ids = list(token_ids)
         """The token ids, with a negative hash in each tile's place, so that only equal images share a prefix."""
@@ -26,9 +26,6 @@ class MultimodalPrompt:
             digest = hashlib.sha256(repr(structs.replace(tile, embeddings=None)).encode())
             digest.update(rows.data)
             self.cache_ids[tile.start : tile.stop] = [~int.from_bytes(digest.digest())] * len(rows)
-        if self._positions[-1].max() < self._positions.max():
-            # The reply goes on from the highest position, but in a later prompt it would go on from the last.
-            self.cache_ids[-1] = ~abs(self.cache_ids[-1])
 
     def fill(self, chunk: Chunk) -> MultimodalChunk:
         """What the runner needs for a chunk of `cache_ids`, and of the tokens after them."""

@@ -65,7 +65,7 @@ def test_a_thinker_that_was_saved_alone_is_served_too(mute_omni, family, tmp_pat
     folder = shutil.copytree(whole, tmp_path / "alone", ignore=shutil.ignore_patterns("*.safetensors"))
     (reference := load_omni(whole)).thinker.save_pretrained(folder)
     assert "thinker_config" not in json.loads((folder / "config.json").read_text())
-    assert registry.kind_of(str(folder)).name == "omni"
+    assert registry.kind_of(str(folder)).name == "audio"
     assert_same_reply(folder, reference, omni_inputs(whole, CHAT, use_audio_in_video=True), "onnxruntime+kernels")
 
 

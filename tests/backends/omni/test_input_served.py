@@ -67,7 +67,7 @@ def test_a_video_with_no_sound_track_is_only_seen(omni, omni_folder, omni_refere
     assert_same(ask(omni, chat, use_audio_in_video=True), omni_reference, omni_inputs(omni_folder, chat))
 
 
-def test_a_reply_is_computed_again_where_a_later_turn_gives_it_other_positions(omni, omni_folder, omni_reference):
+def test_a_reply_goes_on_from_the_last_position_though_it_is_not_the_highest(omni, omni_folder, omni_reference):
     """The frames' columns reach further than the sound, from which the text goes on."""
     turns = [[Film(2, sound=babble(0.2), size=(672, 224))]]
     options = {"use_audio_in_video": True, "min_pixels": 1, "max_pixels": 250_000}

@@ -42,7 +42,7 @@ def test_its_end_its_context_and_its_size_are_its_own(tiny_omni, family):
 @pytest.mark.parametrize("runner", ["auto", "torch"])
 def test_a_quantized_one_gives_what_its_values_give(tiny_omni, family, tmp_path, runner):
     quantized, plain = write_quantized(tiny_omni(family, False), tmp_path, "fp8 tensors")
-    assert registry.kind_of(str(quantized)).name == "omni"
+    assert registry.kind_of(str(quantized)).name == "audio"
     with running_engine(quantized, precision="fp32", runner=runner) as engine:
         scored = Run(engine, PROMPT, max_tokens=0, prompt_logprobs=0).events[1]
     with torch.inference_mode():

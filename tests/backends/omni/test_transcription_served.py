@@ -76,6 +76,6 @@ def test_beside_a_text_model_it_takes_the_sound_that_names_no_model(tiny, mute_o
         assert transcribe(server, babble(1), model=hearing).json()["text"]
         assert transcribe(server, babble(1), model=deaf).status_code == 400
 
-        stages = {name: process for name, process in server.stages().items() if "omni" in name or name == "listen"}
-        assert stages.keys() == {"prompt--omni", "listen", "see--omni", "generate--omni"}
+        stages = {name: process for name, process in server.stages().items() if "audio" in name or name == "listen"}
+        assert stages.keys() == {"prompt--audio", "listen", "see--audio", "generate--audio"}
         assert not [each for process in stages.values() for each in process.memory_maps() if "libtorch" in each.path]
