@@ -56,10 +56,6 @@ class EngineOptions(DeviceOptions, kw_only=True):
     """A vLLM server that gives the tokens, so that no weights are loaded here."""
     engine_model: str = ""
     """The model's name there, if it serves several."""
-    gpu_reserve_mb: Annotated[int, Meta(ge=0)] = 0
-    """What other stages will need of its GPU. The supervisor sets this, and the next."""
-    gpu_sharers: Positive = 1
-    """The caches that share the rest, with this one."""
 
     @property
     def num_sequences(self) -> int:
