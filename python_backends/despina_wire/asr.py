@@ -30,6 +30,8 @@ class TranscriptionParams(Record, kw_only=True):
     translate: bool = False
     with_words: bool = False
     with_logprobs: bool = False
+    pool_padding: bool = False
+    """Approximate the silence that fills Whisper's window, which on a CPU makes a short recording much faster."""
 
 
 class UploadRequest(Record, kw_only=True, tag_field="job", tag="upload"):

@@ -7,7 +7,12 @@ The encoder takes one window of audio, and gives each decoder layer N its keys a
     keys.N     [heads, head_size, audio_positions]
     values.N   [heads, audio_positions, head_size]
 
-The decoder takes those, and either a whole prompt or one more token:
+On the CPU it computes rows, each of which may stand for several positions. So `sources` is [rows], and it also takes:
+
+    positions  [rows]                                where each row lies
+    rows       [audio_positions]                     which row gives each position its keys and values
+
+The decoder takes the keys and values, and either a whole prompt or one more token:
 
     token_ids, positions   [tokens]
     past.N, present.N      [1, heads, length, head_size]              keys at even N, and values at odd
@@ -56,22 +61,27 @@ class WhisperEmitter:
         self._head_size = self.config.d_model // heads
         self._keys, self._values = (heads, self._head_size, positions), (heads, positions, self._head_size)
 
-    def encoder(self) -> None:
+    def encoder(self, with_rows: bool = False) -> None:
         graph, config = self.graph, self.config
         x = graph.input("features", np.float32, [1, config.num_mel_bins, "frames"])
         for name, stride in (("encoder.conv1", 1), ("encoder.conv2", 2)):
             x = graph.op("Conv", x, *self._parameters(name), pads=[1, 1], strides=[stride])
             x = graph.op("Gelu", x, domain=MICROSOFT)
         x = graph.op("Transpose", graph.op("Squeeze", x, graph.ints(0)))
-        x = graph.op("Gather", x, graph.input("sources", np.int64, ["audio_positions"]))
-        x = graph.op("Add", x, self._constant("encoder.embed_positions.weight"))
+        x = graph.op("Gather", x, graph.input("sources", np.int64, ["num_rows" if with_rows else "audio_positions"]))
+        places, rows = self._constant("encoder.embed_positions.weight"), ""
+        if with_rows:
+            places = graph.op("Gather", places, graph.input("positions", np.int64, ["num_rows"]))
+            rows = graph.input("rows", np.int64, [config.max_source_positions])
+        x, heads = graph.op("Add", x, places), config.encoder_attention_heads
         for index in range(config.encoder_layers):
-            x, _ = self._self_attention(x, f"encoder.layers.{index}.self_attn", config.encoder_attention_heads, [])
+            x, _ = self._self_attention(x, f"encoder.layers.{index}.self_attn", heads, [], rows)
             x = self._feed_forward(x, f"encoder.layers.{index}")
         encoded = self._norm(x, "encoder.layer_norm")
         for index in range(config.decoder_layers):
             name = f"decoder.layers.{index}.encoder_attn"
             keys, values = self._linear(encoded, f"{name}.k_proj"), self._affine(encoded, f"{name}.v_proj")
+            keys, values = (graph.op("Gather", each, rows) if rows else each for each in (keys, values))
             graph.output(self._by_head(keys, [1, 2, 0]), f"keys.{index}", self._keys, self.dtype)
             graph.output(self._by_head(values, [1, 0, 2]), f"values.{index}", self._values, self.dtype)
 
@@ -102,11 +112,13 @@ class WhisperEmitter:
             graph.output(present, f"present.{each}", [1, heads, "present", "head_size"])
         return x
 
-    def _self_attention(self, x: str, name: str, heads: int, pasts: list[str]) -> tuple[str, list[str]]:
+    def _self_attention(self, x: str, name: str, heads: int, pasts: list[str], rows: str = "") -> tuple[str, list[str]]:
         """With `pasts` it is causal, and also gives what they become."""
         graph, weight = self.graph, np.concatenate([self.weight(f"{name}.{each}_proj.weight") for each in "qkv"])
         joined = self.matmul(graph, self._norm(x, f"{name}_layer_norm"), weight)
         parts = graph.op_with_outputs(3, "Split", graph.op("Unsqueeze", joined, graph.ints(0)), axis=2, num_outputs=3)
+        if rows:
+            parts = [parts[0], *(graph.op("Gather", each, rows, axis=1) for each in parts[1:])]
         query_bias, value_bias = self.weight(f"{name}.q_proj.bias"), self.weight(f"{name}.v_proj.bias")
         attended, *presents = graph.op_with_outputs(
             1 + len(pasts),
@@ -211,7 +223,7 @@ class WhisperBuilder:
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
         matmul = matmul_for(precision, with_kernels)
         with write_graph(folder / GRAPH_FILE) as graph:
-            WhisperEmitter(graph, self._config, self._weight, matmul).encoder()
+            WhisperEmitter(graph, self._config, self._weight, matmul).encoder(with_rows=True)
         with write_graph(folder / DECODER_FILE, "decoder.bin") as graph:
             WhisperEmitter(graph, self._config, self._weight, matmul).decoder(self._aligned)
         self._describe(folder)

@@ -23,7 +23,7 @@ def whisper_specs(checkpoint: Checkpoint) -> tuple[GraphSpec, GraphSpec]:
     """The encoder's and the decoder's. The second has only an export: the first's CPU graph holds both networks."""
     encoder = GraphSpec(
         name="encoder",
-        format=5,
+        format=6,
         source=checkpoint.folder,
         config=[checkpoint.read("config.json"), checkpoint.read("generation_config.json").get("alignment_heads")],
         weights=checkpoint.weight_files(),

@@ -26,6 +26,9 @@ DECODER_FILE = "decoder.onnx"
 FILTERS_FILE = "filters.npy"
 
 _PADDING_POSITIONS = 5
+_POOL_SIZE = 10
+_UNPOOLED_POSITIONS, _LAST_POSITIONS = 20, 3
+"""Those just after the audio, and at the window's end, differ from their neighbours."""
 
 Floats = NDArray[np.float32]
 Encoded = dict[str, Any]
@@ -105,8 +108,12 @@ class Whisper:
         parts = [first, self.decoder.runs_on] if self._export else [first]
         self.description = Described(0, first.runner, first.precision, runs_on=parts)
 
-    def encode(self, features: Features) -> Encoded:
-        """On the CPU the convolutions skip most of the padding, where all positions but the last give one result."""
+    def encode(self, features: Features, pool_padding: bool = False) -> Encoded:
+        """On the CPU the convolutions skip most of the padding, where all positions but the last give one result.
+
+        Whisper cannot do without the padding, on which it parks much of its attention. But neighbours there are nearly
+        alike, so with `pool_padding` one is computed for each few, and attended to as often as they would be.
+        """
         num_positions = len(features) // FRAMES_PER_POSITION
         if self._export:  # A TensorRT engine is fastest with one shape.
             inputs = {"features": features.T[None], "sources": np.arange(num_positions)}
@@ -116,7 +123,13 @@ class Whisper:
         sources = np.arange(num_positions).clip(max=num_kept - 2)
         sources[-1] = num_kept - 1
         kept = np.ascontiguousarray(features[: num_kept * FRAMES_PER_POSITION].T)
-        return self._encoder.run({"features": kept[None], "sources": sources})
+        stand_ins = np.arange(num_positions)
+        if pool_padding:
+            pooled = stand_ins[num_kept + _UNPOOLED_POSITIONS : -_LAST_POSITIONS]
+            pooled[:] = np.minimum(pooled - np.arange(len(pooled)) % _POOL_SIZE + _POOL_SIZE // 2, pooled[-1:])
+        positions, rows = np.unique(stand_ins, return_inverse=True)
+        inputs = {"features": kept[None], "sources": sources[positions], "positions": positions, "rows": rows}
+        return self._encoder.run(inputs)
 
 
 class Decoder:

@@ -85,7 +85,7 @@ class Transcriber:
             return nothing
         if lead > _MAX_LEAD_FRAMES:
             return [], lead - _MARGIN_FRAMES
-        encoded = self._whisper.encode(features)
+        encoded = self._whisper.encode(features, self._params.pool_padding)
         language, no_speech_prob = self._detect_language(encoded)
         sot_sequence = self._tokenizer.sot_sequence(language, self._params.translate)
         is_mid_speech = self._open_at == self._seek

@@ -8,12 +8,11 @@ import onnxruntime
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from despina_backends.asr.features import FRAME_SAMPLES as HOP_SAMPLES
-from despina_backends.asr.features import log_mel
+from despina_backends.asr.features import log_mel, mel_filters
 from despina_backends.media.audio import Samples
 from despina_backends.turn.kind import SILERO
 from despina_wire.errors import RequestError
-from despina_wire.turn import END_OF_TURN_SAMPLES, FRAME_SAMPLES, SAMPLE_RATE
+from despina_wire.turn import END_OF_TURN_SAMPLES, FRAME_SAMPLES
 
 _VAD_FILE = "silero_vad/data/silero_vad_16k_sequence.onnx"
 _CONTEXT_SAMPLES = 64
@@ -21,7 +20,7 @@ _CONTEXT_SAMPLES = 64
 _LSTM_SIZE = 128
 _STATE_SIZE = 2 * _LSTM_SIZE + _CONTEXT_SAMPLES
 
-_NUM_MELS, _NUM_BINS = 80, 201
+_NUM_MELS = 80
 
 
 class SileroVad:
@@ -46,27 +45,16 @@ class SmartTurn:
 
     def __init__(self, graph: Path) -> None:
         self._session = _open(graph)
-        self._filters = _mel_filters()
+        self._filters = mel_filters(_NUM_MELS)
 
     def features(self, samples: Samples) -> NDArray[np.float32]:
         """[mels, frames], of audio that is padded at its start and scaled to unit variance."""
         padded = np.pad(samples, (END_OF_TURN_SAMPLES - len(samples), 0))
         scaled = (padded - padded.mean()) / np.sqrt(padded.var() + 1e-7)
-        reflected = np.pad(scaled, (0, 2 * HOP_SAMPLES), "reflect")  # `log_mel` would go on with silence.
-        return np.ascontiguousarray(log_mel(reflected, self._filters)[: END_OF_TURN_SAMPLES // HOP_SAMPLES].T)
+        return np.ascontiguousarray(log_mel(scaled, self._filters, END_OF_TURN_SAMPLES).T)
 
     def run(self, samples: Samples) -> float:
         return float(self._session.run(None, {"input_features": self.features(samples)[None]})[0].item())
-
-
-def _mel_filters() -> NDArray[np.float32]:
-    """[bins, mels]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz and logarithmic above."""
-    step = np.log(6.4) / 27
-    mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, _NUM_MELS + 2)
-    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
-    bins = np.linspace(0, SAMPLE_RATE / 2, _NUM_BINS)
-    triangles = [np.interp(bins, each, [0, 2 / (each[2] - each[0]), 0]) for each in sliding_window_view(edges, 3)]
-    return np.stack(triangles, axis=1).astype(np.float32)
 
 
 def _open(graph: Path) -> onnxruntime.InferenceSession:

@@ -75,6 +75,18 @@ def test_eight_bits_stay_near_fp32(whisper, exact):
     assert 0 < (full.exp() * (full - rounded)).sum() < 0.02
 
 
+@pytest.mark.parametrize("seconds", [1, 5, 29.4, 30])
+def test_pooled_padding_stays_near_the_whole_window(exact, seconds):
+    features = log_mel(np.resize(spoken(MORNING), int(seconds * RATE)), exact.mel_filters)
+    prompt = [*exact.tokenizer.sot_sequence("en", False), exact.tokenizer.no_timestamps]
+    pooled, whole = (
+        torch.tensor(Decoder(exact, exact.encode(features, pools)).logits_after(prompt)).log_softmax(0)
+        for pools in (True, False)
+    )
+    assert (whole.exp() * (whole - pooled)).sum() < 0.02
+    assert torch.equal(pooled, whole) == (seconds == 30)
+
+
 def test_four_bits_are_understood_without_our_kernels(whisper_folder, monkeypatch):
     monkeypatch.setenv("DESPINA_KERNELS", "off")
     (window,) = windows_of(load_whisper(HearOptions(checkpoint=str(whisper_folder), precision="int4")), spoken(MORNING))

@@ -49,6 +49,7 @@ class Transcription(Schema):
             prompt=self.prompt or "",
             keywords=self.keywords or [],
             with_logprobs=with_logprobs,
+            pool_padding=True,
         )
 
 
