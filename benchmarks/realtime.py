@@ -100,7 +100,9 @@ class Routes:
         began = time.perf_counter()
         transcript = self.transcribe(pcm)
         messages = [{"role": "system", "content": DEFAULT_INSTRUCTIONS}, {"role": "user", "content": transcript}]
-        chat = self.client.post("chat/completions", json={"messages": messages, "temperature": 0, "max_tokens": MAX_TOKENS})
+        chat = self.client.post(
+            "chat/completions", json={"messages": messages, "temperature": 0, "max_tokens": MAX_TOKENS}
+        )
         speech = {"input": chat.json()["choices"][0]["message"]["content"], "voice": "alloy", "response_format": "pcm"}
         with self.client.stream("POST", "audio/speech", json=speech) as reply:
             chunks = reply.raise_for_status().iter_bytes()

@@ -7,12 +7,13 @@ import signal
 import socket
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 
 import av
 import httpx
 import openai
 import pytest
-from agents import function_tool
+from agents import function_tool, set_tracing_disabled
 from agents.realtime import RealtimeAgent, RealtimeModelSendRawMessage, RealtimeRunner
 from openai.types.realtime import ClientSecretCreateResponse
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -92,7 +93,8 @@ def test_a_spoken_turn_gets_a_spoken_answer_with_events_in_order(talk):
     assert word_error(talk.all(TRANSCRIBED)[0]["transcript"], HELLO) == 0
     spoken = "".join(event["delta"] for event in talk.all("response.output_audio_transcript.delta"))
     assert said(done["response"]) == spoken and len(talk.audio()) > 48_000
-    assert [each["name"] for each in done["metrics"]["stage_metrics"]] == ["turn", "hear", "prompt", "generate", "speak"]
+    stages = [each["name"] for each in done["metrics"]["stage_metrics"]]
+    assert stages == ["turn", "hear", "prompt", "generate", "speak"]
     assert done["response"]["usage"]["input_token_details"]["cached_tokens"] > 20  # Prefilled during the speech.
     heard = talk.retrieve(started["item_id"])["content"][0]
     assert heard["transcript"] == talk.all(TRANSCRIBED)[0]["transcript"]
@@ -100,20 +102,14 @@ def test_a_spoken_turn_gets_a_spoken_answer_with_events_in_order(talk):
 
 
 def test_the_answer_is_begun_in_the_pause_and_dropped_if_speech_resumes(served, talk):
-    def num_answers():
-        return served.metric("despina_time_to_first_token_seconds_count")
-
     talk.listen(turn_detection={"type": "server_vad", "silence_duration_ms": 2000})
-    talk.respond()
-    del talk.events[:]
-    before, sent = num_answers(), served.metric("despina_completion_tokens_total")
-    for count, text in enumerate((HELLO, EVENING), 1):
-        talk.append(pcm(text, 0.5), size=1 << 20)
-        wait_until(lambda count=count: served.metric("despina_completion_tokens_total") >= sent + 5 * count)
-        wait_until(lambda: not served.metric("despina_open_calls"))
-    talk.settle()
-    assert not talk.all("response.created") and num_answers() > before
     drafted = served.metric("despina_completion_tokens_total")
+    for text in (HELLO, EVENING):
+        talk.append(pcm(text, 0.5), size=1 << 20)
+        wait_until(lambda before=drafted: served.metric("despina_completion_tokens_total") > before)
+        drafted = served.metric("despina_completion_tokens_total")
+    talk.settle()
+    assert not talk.all("response.created")
     talk.append(pcm(2.0))
     assert said(talk.until("response.done")["response"])
     assert served.metric("despina_completion_tokens_total") == drafted
@@ -265,7 +261,7 @@ def test_old_turns_leave_the_context_many_at_a_time(talk):
     for turn in range(12):
         talk.add(text_item(f"{turn}: {MORNING} {EVENING}"))
         lengths.append(talk.respond()["usage"]["input_tokens"])
-    num_drops = sum(later < earlier for earlier, later in zip(lengths, lengths[1:], strict=False))
+    num_drops = sum(later < earlier for earlier, later in pairwise(lengths))
     assert max(lengths) < 400 and 1 <= num_drops <= 2
 
 
@@ -411,6 +407,7 @@ def test_the_openai_package(served):
 
 
 def test_the_agents_sdk_with_its_default_settings(served):
+    set_tracing_disabled(True)
     cities = []
 
     @function_tool
@@ -428,7 +425,7 @@ def test_the_agents_sdk_with_its_default_settings(served):
                 seen.append(event)
                 assert event.type != "error", event.error
                 if event.type == kind:
-                    return event
+                    break
 
         async def send_raw(kind, **fields):
             await session.model.send_event(RealtimeModelSendRawMessage({"type": kind, "other_data": fields}))

@@ -41,7 +41,9 @@ def test_a_turn_with_no_pause_ends_at_its_limit():
     assert (at, change) == (MAX_TURN_MS // FRAME_MS + 2, "stopped")
 
 
-@pytest.mark.parametrize("text", ["Yes.", "Plan B", "What is it for?", "I think so.", "Thailand.", "Wie spät ist es?", ""])
+@pytest.mark.parametrize(
+    "text", ["Yes.", "Plan B", "What is it for?", "I think so.", "Thailand.", "Wie spät ist es?", ""]
+)
 def test_a_sentence_sounds_finished(text):
     assert sounds_finished(text)
 
