@@ -1,10 +1,16 @@
-"""The static pages: the playground, and /docs. They need no API key, and ask their reader for one."""
+"""The playground and /docs. Their files need no API key, and the pages ask their reader for one."""
 
 from importlib.resources import files
 from pathlib import Path
 
+import anyio
+import anyio.to_process
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi.responses import JSONResponse, RedirectResponse
+
+from despina_frontend.http.body import read_chunks
+from despina_frontend.markdown import to_html
+from despina_wire.errors import RequestError
 
 router = APIRouter(include_in_schema=False)
 
@@ -18,11 +24,16 @@ PATHS = {"/": _FOLDER / "index.html", "/docs": _FOLDER / "docs.html"} | {
 
 _HEADERS = {
     # Even if a model's words became markup, the browser would run and fetch none of it.
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; media-src 'self' data: blob:; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    "img-src 'self' data: blob:; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+
+MAX_MARKDOWN_BYTES = 1 << 18
+MARKDOWN_SECONDS = 10.0
+_ONE_WORKER = anyio.CapacityLimiter(1)
 
 
 def _serve(request: Request) -> Response:
@@ -34,3 +45,15 @@ def _serve(request: Request) -> Response:
 
 for _path in PATHS:
     router.add_api_route(_path, _serve, methods=["GET", "HEAD"])
+
+
+@router.post("/markdown")
+async def render_markdown(request: Request) -> JSONResponse:
+    """In a process that can be killed: a lexer's pattern may run for minutes on some text, and holds the GIL."""
+    too_large = RequestError(f"Markdown is rendered up to {MAX_MARKDOWN_BYTES >> 10} KiB.", status=413)
+    data = b"".join([chunk async for chunk in read_chunks(request, MAX_MARKDOWN_BYTES, lambda: too_large)])
+    text = data.decode(errors="replace")
+    with anyio.move_on_after(MARKDOWN_SECONDS):
+        html = await anyio.to_process.run_sync(to_html, text, cancellable=True, limiter=_ONE_WORKER)
+        return JSONResponse({"html": html})
+    raise RequestError(f"The Markdown was not rendered within {MARKDOWN_SECONDS:g} seconds.", status=422)
