@@ -58,13 +58,18 @@ def device_kv_bytes(text_config: dict[str, Any], num_tokens: int, number_bytes: 
     return num_places * token_bytes * number_bytes + num_recurrent * _STATE_BYTES
 
 
+def device_prefix_bytes(options: EngineOptions) -> int:
+    """What a pool on a GPU should have for idle prefixes, even if every sequence fills its context."""
+    return LEAST_PREFIX_BYTES if options.prefix_cache_mb is None else options.prefix_cache_mb << 20
+
+
 def device_pool(text_config: dict[str, Any], options: EngineOptions, context_length: int, device: str) -> KVPool:
     number_bytes, num_sequences = 4 if options.precision == "fp32" else 2, options.for_device().num_sequences
     whole, chat = (
         device_kv_bytes(text_config, min(length, context_length), number_bytes)
         for length in (context_length, CHAT_TOKENS)
     )
-    sizes = whole, max(whole, num_sequences * chat), num_sequences * whole
+    sizes = whole, max(whole, num_sequences * chat), num_sequences * whole + device_prefix_bytes(options)
     return KVPool(device, *(min(-(-size >> 20), options.kv_cache_mb or sys.maxsize) << 20 for size in sizes))
 
 
@@ -75,7 +80,8 @@ def slots_shortfall(text_config: dict[str, Any], options: EngineOptions, context
     """
     wanted = options.for_device().num_sequences
     pool = min(sys.maxsize if room is None else room - DEVICE_WORK_BYTES, (options.kv_cache_mb or sys.maxsize) << 20)
-    held = max(0, pool) // device_kv_bytes(text_config, context_length, 4 if options.precision == "fp32" else 2)
+    slot_bytes = device_kv_bytes(text_config, context_length, 4 if options.precision == "fp32" else 2)
+    held = max(0, pool - device_prefix_bytes(options)) // slot_bytes
     if held >= wanted or options.runner in ("tensorrt", "onnxruntime"):
         return ""
     return f"an export's KV cache holds only {held} whole contexts here, and pages serve {wanted} sequences"

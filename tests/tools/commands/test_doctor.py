@@ -62,7 +62,7 @@ def test_it_plans_for_a_stated_gpu(capsys):
 
 
 def test_the_plan_for_a_stated_model_is_from_its_files(tiny):
-    assert "Alone, 0.0 GiB" in list(describe_plan(24 << 30, str(tiny("qwen3"))))[1]
+    assert "Alone, 0.2 GiB" in list(describe_plan(24 << 30, str(tiny("qwen3"))))[1]
     assert "does not fit" in list(describe_plan(1 << 30, str(tiny("qwen3"))))[1]
 
 

@@ -223,6 +223,7 @@ def test_a_server_shrinks_a_cache_and_takes_turns_with_no_failed_request(tiny_em
     flags = [f"--checkpoint={name}={folder}" for name, folder in models.items()]
     flags += ["--model-repository", with_a_second_chat(tmp_path / "repository"), "--gpu-memory", f"{3072 + 55}M"]
     flags += ["--precision", "fp16", "--device", "cpu", "--threads", 1, "--context-length", 512, "--max-sequences", 8]
+    flags += ["--runner", "onnxruntime", "--prefix-cache-mb", 0]  # A smaller pool would go to torch.
     with serving(*flags) as server, ThreadPoolExecutor(2) as clients:
         answer = {server.complete(model="a").json()["choices"][0]["text"]}
         chat = clients.submit(keep_asking, "a", lambda: pools()[1:])

@@ -70,8 +70,11 @@ class CapturedGraphs:
     def is_on(self) -> bool:
         return self._recorder is not None
 
-    def run(self, key: Hashable, make: Callable[[], Function], inputs: Inputs) -> list[Tensor] | None:
-        """The results hold only until the next run. `None` means that the key has no graph, and can get none."""
+    def run(self, key: Hashable, make: Callable[[], Function], inputs: Inputs, num_rows: int) -> list[Tensor] | None:
+        """The caller owns `num_rows` of the first result. The others hold only until the next run.
+
+        `None` means that the key has no graph, and can get none.
+        """
         if not self._recorder or (key not in self._graphs and len(self._graphs) >= _MAX_GRAPHS):
             return None
         if key not in self._graphs:
@@ -87,7 +90,7 @@ class CapturedGraphs:
         for name, tensor in inputs.items():
             fixed[name].copy_(tensor, non_blocking=True)
         replay()
-        return self._results
+        return [self._results[0][:num_rows].clone(), *self._results[1:]]
 
     def _record(self, recorder: Recorder, function: Function, inputs: Inputs) -> tuple[Inputs, Work, Function]:
         """The function is kept too, since the graph may use memory that it owns."""

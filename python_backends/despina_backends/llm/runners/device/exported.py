@@ -124,11 +124,11 @@ class ExportedNetwork:
         if self.graphs.is_on and width in _WIDTHS and rows * width <= MAX_REPLAYED_ROWS:
             inputs = self._inputs(batch, rows * width)
             key = batch.slots, *(tensor.shape for tensor in inputs.values())
-            results = self.graphs.run(key, partial(self._for_capture, batch.slots), inputs)
+            results = self.graphs.run(key, partial(self._for_capture, batch.slots), inputs, count)
         if results is None:
             results = self._run(self._graph.run_tensors, batch.slots, self._inputs(batch, max(1, count)))
         deliver_hidden(results[1:], batch.hidden_targets)
-        return results[0][:count].clone()
+        return results[0][:count]
 
     def _inputs(self, batch: PaddedBatch, num_logits: int) -> Inputs:
         embeddings = self._tables.embed(batch.token_ids.ravel().tolist())

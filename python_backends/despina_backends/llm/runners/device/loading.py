@@ -16,7 +16,7 @@ from despina_backends.core.machine import free_memory
 from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
 from despina_backends.llm.lora import read_adapters
-from despina_backends.llm.memory import DEVICE_WORK_BYTES, LEAST_PREFIX_BYTES, slots_shortfall
+from despina_backends.llm.memory import DEVICE_WORK_BYTES, device_prefix_bytes, slots_shortfall
 from despina_backends.llm.models.check import CHECK_FILE
 from despina_backends.llm.models.families import hidden_layer, image_layer_types
 from despina_backends.llm.models.graph import decoder_spec, device_context, tries_export
@@ -58,8 +58,7 @@ def pool_bytes(options: EngineOptions, free_bytes: int, sequence_bytes: int) -> 
         limit = f"{max(0, usable) >> 20} MiB is free" if sequence_bytes > usable else "--kv-cache-mb is less"
         size = f"One sequence takes up to {sequence_bytes >> 20} MiB of the GPU"
         raise SetupError(f"{size}, and {limit}; lower --context-length.")
-    prefix_bytes = LEAST_PREFIX_BYTES if options.prefix_cache_mb is None else options.prefix_cache_mb << 20
-    return min(allowed, options.num_sequences * sequence_bytes + prefix_bytes)
+    return min(allowed, options.num_sequences * sequence_bytes + device_prefix_bytes(options))
 
 
 def plan_slots(options: EngineOptions, pool: int, slot_bytes: int) -> tuple[int, KVBudget]:
@@ -135,16 +134,16 @@ def exported_runner(
 def fastest(loaders: Sequence[Callable[[], Loaded | None]], placement: Placement) -> Loaded | None:
     """Load and time each in turn. One is gone before the next loads, so a winner that was not the last loads again."""
     timings: list[tuple[float, int, str]] = []
-    loaded, failure = None, None
+    loaded = None
     for index, load in enumerate(loaders):
         loaded = None
         _free_unused()
         try:
             loaded = load()
         except (SetupError, torch.OutOfMemoryError) as error:
-            if not timings:
+            if not timings and load is loaders[-1]:
                 raise
-            failure = str(error).splitlines()[0].rstrip(".")
+            placement.pass_over(str(error).partition("\n")[0] or "a runner ran out of memory")
         if loaded:
             if not timings and load is loaders[-1]:
                 return loaded
@@ -156,7 +155,7 @@ def fastest(loaders: Sequence[Callable[[], Loaded | None]], placement: Placement
         loaded = None
         _free_unused()
         loaded = loaders[index]()
-    placement.notes[:] = dict.fromkeys([*placement.notes, *filter(None, [failure])])
+    placement.notes[:] = dict.fromkeys(placement.notes)  # A second load repeats its notes.
     placement.notes += [f"{name} took {seconds / best:.2f} times as long" for seconds, _, name in slower]
     return loaded
 
@@ -196,7 +195,13 @@ class DeviceLoader:
 
     def exported(self) -> Loaded | None:
         spec = decoder_spec(self._checkpoint, self._context_length)
-        return exported_runner(spec, self._placement, self.options, self._context_length)
+        placement, wanted = self._placement, self.options.num_sequences
+        loaded = exported_runner(spec, placement, self.options, self._context_length)
+        if loaded and placement.gpu and placement.runner == "auto" and loaded.runner.num_slots < wanted:
+            # Its runtime has taken more than its weights.
+            placement.pass_over(f"{loaded.runner.name} has room for only {loaded.runner.num_slots} whole contexts")
+            return None
+        return loaded
 
     def in_torch(self) -> Loaded:
         checkpoint, placement, context_length = self._checkpoint, self._placement, self._context_length

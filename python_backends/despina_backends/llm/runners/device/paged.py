@@ -119,13 +119,13 @@ class PagedNetwork:
         inputs |= {"axes": torch.from_numpy(batch.axes())} if self._model.images.has_mrope else {}
         results, count = None, len(batch.logit_slots)
         if is_replayed and not batch.embeddings:
-            results = self.graphs.run((num_tokens, adapter), lambda: partial(self._run, num_tokens), inputs)
+            results = self.graphs.run((num_tokens, adapter), lambda: partial(self._run, num_tokens), inputs, count)
         if results is None:
             with self._model.images.placed(batch.embeddings):
                 placed = {name: tensor.to(self._model.module.device) for name, tensor in inputs.items()}
                 results = self._run(max(1, count), placed)
         deliver_hidden(results[1:], batch.hidden_targets)
-        return results[0][:count].clone(), batch.logit_slots
+        return results[0][:count], batch.logit_slots
 
     def _run(self, num_logits: int, inputs: Inputs) -> list[Tensor]:
         step, layers = inputs["step"], iter(self._pages.layers)

@@ -12,6 +12,11 @@ from despina_backends.llm.runners.base import DeviceLogits, Floats, Logits
 from despina_backends.llm.runners.chunk import Chunk, SamplingMetadata
 from despina_backends.llm.runners.device.cuda_graphs import CapturedGraphs
 
+_CANDIDATES = 1024
+"""Where every row has a `top_k` far below this, only so many logits are sorted. The margin is for ties."""
+_SAMPLED_LOGITS = 1 << 23
+"""At once. Sorting takes some fifty bytes for each, which must fit beside the KV cache."""
+
 
 def rounded(count: int) -> int:
     """Up to a power of two."""
@@ -95,6 +100,21 @@ def _sample(
 
 def sample_tokens(logits: Tensor, settings: list[SamplingMetadata], uniforms: list[float]) -> list[int]:
     """For the same random number, each row gives the token that `Sampler` would. One that is not finite gives -1."""
+    candidates = None
+    top_ks = [each.top_k or _CANDIDATES for each in settings if each.temperature]
+    if top_ks and 4 * max(top_ks) <= _CANDIDATES < logits.shape[1]:
+        candidates = logits.topk(_CANDIDATES, sorted=False).indices.sort().values  # A draw follows the tokens' order.
+        logits = logits.gather(1, candidates)
+    size = max(1, _SAMPLED_LOGITS // logits.shape[1]) if top_ks else len(logits)
+    bands = (slice(first, first + size) for first in range(0, len(logits), size))
+    token_ids = torch.cat([_draw(logits[band], settings[band], uniforms[band]) for band in bands])
+    if candidates is not None:
+        token_ids = candidates.gather(1, token_ids.clamp(0, _CANDIDATES - 1)[:, None])[:, 0].where(token_ids >= 0, -1)
+    found: list[int] = token_ids.tolist()
+    return found
+
+
+def _draw(logits: Tensor, settings: list[SamplingMetadata], uniforms: list[float]) -> Tensor:
     largest, token_ids = logits.max(1)
     if any(each.temperature for each in settings):
         columns = [(s.temperature, s.top_k, s.top_p, s.min_p, u) for s, u in zip(settings, uniforms, strict=True)]
@@ -108,8 +128,7 @@ def sample_tokens(logits: Tensor, settings: list[SamplingMetadata], uniforms: li
         totals = (weights * (weights >= min_p.float())).cumsum(1, dtype=torch.float64)
         sampled = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)[:, 0]
         token_ids = sampled.where(temperature[:, 0] > 0, token_ids)
-    found: list[int] = token_ids.where(largest.isfinite(), -1).tolist()
-    return found
+    return token_ids.where(largest.isfinite(), -1)
 
 
 def _is_among_best(scores: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:

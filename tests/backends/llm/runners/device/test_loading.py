@@ -111,6 +111,7 @@ def test_a_runner_that_does_not_load_leaves_the_one_that_did(tiny):
     loader, placement = loader_for(tiny("qwen3"))
     assert loading.fastest([loader.exported, refuse], placement).runner.name == "onnxruntime"
     assert placement.notes == ["It has no room"]
+    assert loading.fastest([refuse, loader.in_torch], placement).runner.name == "torch"
 
 
 @pytest.mark.parametrize("kind", FAMILIES)

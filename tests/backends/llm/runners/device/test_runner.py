@@ -166,6 +166,17 @@ def test_the_device_samples_what_the_host_would(seed, settings):
     assert found == [sampler.sample(row) for sampler, row in zip(samplers, logits, strict=True)]
 
 
+@pytest.mark.parametrize("top_k", [0, 20])
+def test_a_large_vocabulary_is_sampled_alike_from_candidates_and_in_bands(monkeypatch, top_k):
+    monkeypatch.setattr("despina_backends.llm.runners.device.runner._SAMPLED_LOGITS", 20_000)
+    logits = torch.from_numpy(np.random.default_rng(0).normal(0, 2, (41, 5000)).astype(np.float32))
+    samplers = [Sampler(Sampling(seed=n, temperature=n % 3, top_k=top_k, top_p=0.8), 0, [], ()) for n in range(41)]
+    metadata = [sampler.metadata(1) for sampler in samplers]
+    expected = [sampler.sample(row) for sampler, row in zip(samplers, logits.numpy().copy(), strict=True)]
+    logits[40, 77] = torch.nan
+    assert sample_tokens(logits, metadata, [each.uniforms[0] for each in metadata]) == [*expected[:40], -1]
+
+
 def test_logits_that_overflow_fail_their_request_and_poison_no_page(tiny):
     with running_engine(tiny("qwen3"), runner="torch", max_sequences=1) as engine:
         expected = Run(engine, [5], **GREEDY).token_ids()
