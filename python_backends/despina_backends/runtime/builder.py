@@ -1,5 +1,6 @@
 """Build in a child process, so that torch's memory ends with it, and a compiler's crash takes nothing along."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from despina_wire.errors import SetupError
 def build_in_child(what: str, build: Callable[[Path], None], target: Path) -> None:
     """`build` is pickled, so it cannot be a lambda or a nested function."""
     command = [interpreter(), "-P", "-m", __name__]
-    result = subprocess.run(command, input=pickle.dumps((build, target)), stdout=subprocess.PIPE, check=False)
+    environment = {"TRANSFORMERS_VERBOSITY": "error", **os.environ}  # It warns even of its own default configs.
+    job = pickle.dumps((build, target))
+    result = subprocess.run(command, input=job, stdout=subprocess.PIPE, env=environment, check=False)
     if result.returncode:
         last_line = result.stdout.decode(errors="replace").strip().rpartition("\n")[2]
         cause = last_line or f"the builder ended with status {result.returncode}"

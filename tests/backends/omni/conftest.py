@@ -1,5 +1,6 @@
 import pytest
 
+from despina_backends.omni.kind import OMNI
 from support.omni_checkpoints import FAMILIES, load_omni
 from support.servers import serving
 
@@ -22,6 +23,7 @@ def omni_reference(omni_folder):
 @pytest.fixture(scope="package")
 def omni(omni_folder):
     """A server for each family's whole checkpoint, in fp32."""
+    OMNI.prepare(str(omni_folder), {"precision": "fp32"})  # Here, each build is spared the seconds of a new process.
     with serving(omni_folder, "--precision", "fp32") as running:
         yield running
         assert "Traceback" not in running.log

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from despina_backends import registry
 from support.omni import RATE, Film, babble, messages_of, omni_inputs, thinker_reply, wav
 from support.servers import serving
 
@@ -64,7 +65,10 @@ def test_what_it_cannot_give_is_refused(omni, fields, param, remedy):
 
 
 def test_beside_a_text_model_it_takes_the_sound_that_names_no_model(tiny, mute_omni):
-    with serving(tiny("qwen3"), mute_omni("qwen3_omni_moe")) as server:
+    folders = [str(tiny("qwen3")), str(mute_omni("qwen3_omni_moe"))]
+    for folder in folders:
+        registry.kind_of(folder).prepare(folder, {})
+    with serving(*folders) as server:
         cards = server.http.get("/v1/models").json()["data"]
         assert cards[1]["jobs"] == ["chat", "completion", "vision", "audio"]
         deaf, hearing = (card["id"] for card in cards)
