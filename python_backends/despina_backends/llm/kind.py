@@ -130,7 +130,7 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
 
 def _prepare_remote(options: EngineOptions) -> Prepared:
     from despina_backends.llm.models.config import TextModel
-    from despina_backends.llm.remote.upstream import wait_for_upstream
+    from despina_backends.llm.upstream import wait_for_upstream
 
     for flag, value in (("--lora", options.lora), ("--draft-model", options.draft_model)):
         if value:

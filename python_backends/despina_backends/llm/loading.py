@@ -7,7 +7,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
-from despina_backends.core.engine import Engine
 from despina_backends.core.machine import usable_cores
 from despina_backends.core.sharing import most_memory, spare_memory, want_memory
 from despina_backends.llm.batching import EngineSetup
@@ -27,7 +26,6 @@ from despina_backends.llm.runners.base import Runner, run_alone
 from despina_backends.llm.runners.graph_runner import GraphRunner, Layout, PaddedLayout, PagedLayout
 from despina_backends.llm.runners.slots import HostSlotStore, bytes_per_token
 from despina_backends.llm.speculative import TIMED_ROWS, PassCost
-from despina_backends.llm.task import Task
 from despina_backends.runtime.cpu import CpuGraph
 from despina_backends.runtime.placement import Placement, place
 from despina_wire.errors import SetupError
@@ -99,20 +97,6 @@ def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine
         options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
         setup = host_setup(runner, draft, options)
     return engine_type(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
-
-
-def load_remote_engine(options: EngineOptions) -> Engine[Task]:
-    from despina_backends.llm.remote.engine import RemoteEngine, RemoteOptions  # It imports an HTTP client.
-
-    remote = RemoteOptions(
-        url=options.engine_url,
-        model_name=options.engine_model,
-        context_length=options.context_length,
-        max_sequences=options.num_sequences,
-        max_queued=options.max_queued,
-        global_priority=options.global_priority,
-    )
-    return RemoteEngine(find_checkpoint(options.checkpoint, with_weights=False), remote)
 
 
 def _host_step_tokens(checkpoint: Checkpoint) -> int:

@@ -7,7 +7,7 @@ from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.engine import Engine, Job
 from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.kind import EngineOptions
-from despina_backends.llm.loading import load_engine, load_remote_engine
+from despina_backends.llm.loading import load_engine
 from despina_backends.llm.models.families import hidden_layer
 from despina_backends.llm.task import Task
 from despina_backends.omni.thinker import ThinkerEngine
@@ -24,7 +24,9 @@ class GenerateStage(EngineStage[EngineOptions]):
     @staticmethod
     def load_engine(options: EngineOptions) -> Engine[Any]:
         if options.engine_url:
-            return load_remote_engine(options)
+            from despina_backends.llm.remote.engine import RemoteEngine  # It imports an HTTP client.
+
+            return RemoteEngine(options)
         checkpoint = find_checkpoint(options.checkpoint)
         if not checkpoint.is_encoder_decoder():
             has_talker = hidden_layer(checkpoint.read("config.json")) is not None

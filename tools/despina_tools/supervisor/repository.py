@@ -32,8 +32,6 @@ from despina_wire.catalogue import ServedModel
 from despina_wire.errors import SetupError
 
 _LONGEST_NAME = 200
-_REMOTE_SEQUENCES = 1024
-"""The most that vLLM batches by default."""
 
 
 def default_repository() -> Path:
@@ -248,7 +246,6 @@ class Repository:
                 stage.set("engine_url", url)
             if stage.has_option("engine_model"):
                 stage.set("engine_model", stage.get("engine_model") or model.id)
-                stage.set("max_sequences", stage.get("max_sequences") or str(_REMOTE_SEQUENCES))
 
     def write(self, folder: Path, names: list[str]) -> None:
         """Leaves alone what is up to date, since Triton restarts a loaded stage whose files have changed."""

@@ -4,11 +4,11 @@ import numpy as np
 
 from despina_backends.llm.choice import BaseChoice
 from despina_backends.llm.models.config import TextModel
-from despina_backends.llm.remote.upstream import Output, UpstreamError
 from despina_backends.llm.sampler import MIN_LOGPROB, TokenBans
 from despina_backends.llm.structured_output import StructuredOutput
 from despina_backends.llm.task import Task
 from despina_backends.llm.tokenizer import Vocabulary
+from despina_backends.llm.upstream import Output, UpstreamError
 from despina_wire.events import Candidate, Delta, FinishReason, Token
 
 MAX_LISTED_TOKENS = 1024

@@ -4,26 +4,27 @@ import asyncio
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import uvloop
 
-from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.engine import Engine, Job, QueueStats
 from despina_backends.core.fairness import FairExecutor
 from despina_backends.llm.grammar.limits import run_on_deep_stack
 from despina_backends.llm.grammar.writer import write_portable_grammar
+from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.lora import find_adapter
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.parsers.reply_format import ReplyFormat, answer_state
 from despina_backends.llm.remote.fields import Grammars, common_fields, refuse_unsupported
 from despina_backends.llm.remote.request import RemoteRequest
 from despina_backends.llm.remote.slots import Slots
-from despina_backends.llm.remote.upstream import CHECK_SECONDS, SilenceError, Upstream, UpstreamError, verify
 from despina_backends.llm.structured_output import GrammarCompiler, constraining_format
 from despina_backends.llm.task import Task, check_task
+from despina_backends.llm.upstream import CHECK_SECONDS, SilenceError, Upstream, UpstreamError, verify
 from despina_wire.base import Failed, RunsOn
 from despina_wire.errors import RequestError, SetupError, logged_failure
 from despina_wire.events import Described
@@ -31,28 +32,23 @@ from despina_wire.logs import log
 
 _Result = TypeVar("_Result")
 
-
-@dataclass(frozen=True, kw_only=True)
-class RemoteOptions:
-    url: str
-    model_name: str
-    context_length: int | None
-    max_sequences: int
-    max_queued: int
-    global_priority: bool
+_MAX_SEQUENCES = 1024
+"""The most that vLLM batches by default."""
 
 
 class RemoteEngine(Engine[Task]):
     request_type = Task
 
-    def __init__(self, checkpoint: Checkpoint, options: RemoteOptions) -> None:
-        super().__init__(options.num_sequences + options.max_queued)
+    def __init__(self, options: EngineOptions) -> None:
+        self._max_sequences = options.max_sequences or _MAX_SEQUENCES
+        super().__init__(self._max_sequences + options.max_queued)
         self._options = options
+        checkpoint = find_checkpoint(options.checkpoint, with_weights=False)
         model = TextModel.read(checkpoint)
         self._model = model = replace(model, vocab_size=checkpoint.text_config().get("vocab_size", model.vocab_size))
         self._grammars = GrammarCompiler(model.vocabulary, model.eos_ids, model.vocab_size)
         self._compilers = self._add_pool(FairExecutor(2, "grammar", num_spare=1))
-        self._slots = Slots(options.num_sequences, options.global_priority)
+        self._slots = Slots(self._max_sequences, options.global_priority)
         self._outage: RequestError | None = None
         self._is_suspect = asyncio.Event()
         """A request has failed, so the next check comes at once, and looks further."""
@@ -64,12 +60,12 @@ class RemoteEngine(Engine[Task]):
             self._wait_for(self._connect())
         except UpstreamError as error:
             self.close()
-            raise SetupError(error.explained(options.url)) from None
+            raise SetupError(error.explained(options.engine_url)) from None
 
     def describe(self) -> Described:
         runs_on = RunsOn("generate", "vllm", "remote", "remote")
         described = Described(self._context_length, runs_on.runner, runs_on.precision, runs_on=[runs_on])
-        described.adapters, described.max_sequences = self._served.adapters, self._options.num_sequences
+        described.adapters, described.max_sequences = self._served.adapters, self._max_sequences
         return described
 
     def submit(self, task: Task, job: Job) -> None:
@@ -108,8 +104,8 @@ class RemoteEngine(Engine[Task]):
 
     async def _connect(self) -> None:
         options = self._options
-        self._upstream = Upstream(options.url)
-        self._served = await verify(self._upstream, options.model_name, self._model, options.context_length)
+        self._upstream = Upstream(options.engine_url)
+        self._served = await verify(self._upstream, options.engine_model, self._model, options.context_length)
         self._context_length = options.context_length or self._served.context_length
         self._spawn(self._watch())
 
@@ -141,7 +137,7 @@ class RemoteEngine(Engine[Task]):
             if isinstance(error, UpstreamError):
                 self._is_suspect.set()
                 if not self._outage:
-                    log.warning("A request failed. %s", error.explained(self._options.url))
+                    log.warning("A request failed. %s", error.explained(self._options.engine_url))
             job.emit([logged_failure(error)])
 
     def _compile(self, request: RemoteRequest, reply_format: ReplyFormat) -> None:
@@ -154,7 +150,7 @@ class RemoteEngine(Engine[Task]):
         request.upstream_grammars = run_on_deep_stack(lambda: Grammars(write(first), write(answer) if answer else ""))
 
     async def _watch(self) -> None:
-        url = self._options.url
+        url = self._options.engine_url
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_suspect.wait(), CHECK_SECONDS)

@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from despina_backends.llm.remote.choice import MAX_LISTED_TOKENS, RemoteChoice
-from despina_backends.llm.remote.upstream import Body
 from despina_backends.llm.task import Pictures, Task
 from despina_backends.llm.tokenizer import Vocabulary
+from despina_backends.llm.upstream import Body
 from despina_wire.errors import cannot_honour
 from despina_wire.sampling import Sampling
 

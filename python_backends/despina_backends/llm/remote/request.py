@@ -11,11 +11,11 @@ from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.remote.choice import RemoteChoice, scored_token
 from despina_backends.llm.remote.fields import Grammars, stream_request
 from despina_backends.llm.remote.slots import Slots
-from despina_backends.llm.remote.upstream import Body, Chunk, RefusalError, Stream, Upstream, UpstreamError
 from despina_backends.llm.request_state import RequestStats
 from despina_backends.llm.sampler import TokenBans
 from despina_backends.llm.structured_output import StructuredOutput
 from despina_backends.llm.task import Task
+from despina_backends.llm.upstream import Body, Chunk, RefusalError, Stream, Upstream, UpstreamError
 from despina_wire.errors import RequestError
 from despina_wire.events import Event, Scored, Token
 

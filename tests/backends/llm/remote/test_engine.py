@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from despina_backends.llm.remote import upstream as client
-from despina_backends.llm.remote.engine import RemoteEngine, RemoteOptions
+from despina_backends.llm import upstream as client
+from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.remote.engine import RemoteEngine
 from despina_backends.llm.remote.slots import Slots
 from despina_backends.llm.task import Task
 from despina_wire.errors import RequestError
@@ -60,15 +61,9 @@ def connected(small, tokenizer, global_priority=False):
         server.tokenizer, server.bodies, server.answers = tokenizer, [], threading.Event()
         server.answers.set()
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        options = RemoteOptions(
-            url=f"http://127.0.0.1:{server.server_port}",
-            model_name="base",
-            context_length=None,
-            max_sequences=4,
-            max_queued=4,
-            global_priority=global_priority,
-        )
-        server.engine = RemoteEngine(small, options)
+        url, source = f"http://127.0.0.1:{server.server_port}", str(small.folder)
+        options = EngineOptions(checkpoint=source, engine_url=url, engine_model="base", global_priority=global_priority)
+        server.engine = RemoteEngine(options)
         try:
             yield server
         finally:
