@@ -1,30 +1,18 @@
 """Tiny random checkpoints, and the reference that transformers gives for any checkpoint."""
 
 import shutil
-from copy import deepcopy
 
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from despina_backends.core.checkpoint import find_checkpoint
+from despina_backends.selftest.checkpoints import DECODER, DELTA_NET, EXPERTS, LLAMA, random_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-_COMMON = {
-    "vocab_size": 49152,
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.2,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 2,
-}
-_LLAMA = {"intermediate_size": 112, "num_key_value_heads": 2, "head_dim": 32}
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -54,20 +42,10 @@ _GRANITE_4 = {
     "shared_intermediate_size": 48,
     "position_embedding_type": "rope",
 }
-_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
-_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 80}
+_SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 80}
 _CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
-_DELTA_NET = {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 64,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]},
-}
-_GEMMA_4 = _LLAMA | {
+_GEMMA_4 = LLAMA | {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "sliding_window": 12,
@@ -88,33 +66,33 @@ _GEMMA_4_LARGE = {
 }
 
 ON_GRAPH = {
-    "llama": _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
-    "mistral": _LLAMA | {"sliding_window": 12},
-    "qwen2": _LLAMA | _BOTH_KINDS | {"use_sliding_window": True},
-    "qwen3": _LLAMA,
-    "smollm3": _LLAMA | {"no_rope_layers": [1, 0]},
-    "gemma": _LLAMA | {"tie_word_embeddings": False},
-    "gemma2": _LLAMA | _BOTH_KINDS | {"attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
-    "gemma3_text": _LLAMA | _BOTH_KINDS | {"tie_word_embeddings": False},
-    "ministral3": _LLAMA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
-    "granite": _LLAMA | _MULTIPLIERS,
-    "granitemoe": _LLAMA | _MULTIPLIERS | _LOCAL_EXPERTS,
-    "granitemoehybrid": _LLAMA | _MULTIPLIERS | _GRANITE_4,
-    "olmo2": _LLAMA,
-    "olmo3": _LLAMA | _BOTH_KINDS,
-    "olmoe": _LLAMA | _EXPERTS | {"head_dim": 16},
-    "mixtral": _LLAMA | _LOCAL_EXPERTS,
-    "qwen2_moe": _LLAMA | _SHARED_EXPERT,
-    "qwen3_moe": _LLAMA | _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
-    "qwen3_moe/sliding": _LLAMA | _EXPERTS | {"use_sliding_window": True, "sliding_window": 12},
-    "gpt_oss": _LLAMA | _BOTH_KINDS | _LOCAL_EXPERTS | {"rope_parameters": _YARN, "swiglu_limit": 2.0},
+    "llama": LLAMA | {"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True},
+    "mistral": LLAMA | {"sliding_window": 12},
+    "qwen2": LLAMA | _BOTH_KINDS | {"use_sliding_window": True},
+    "qwen3": LLAMA,
+    "smollm3": LLAMA | {"no_rope_layers": [1, 0]},
+    "gemma": LLAMA | {"tie_word_embeddings": False},
+    "gemma2": LLAMA | _BOTH_KINDS | {"attn_logit_softcapping": 2.0, "tie_word_embeddings": False},
+    "gemma3_text": LLAMA | _BOTH_KINDS | {"tie_word_embeddings": False},
+    "ministral3": LLAMA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+    "granite": LLAMA | _MULTIPLIERS,
+    "granitemoe": LLAMA | _MULTIPLIERS | _LOCAL_EXPERTS,
+    "granitemoehybrid": LLAMA | _MULTIPLIERS | _GRANITE_4,
+    "olmo2": LLAMA,
+    "olmo3": LLAMA | _BOTH_KINDS,
+    "olmoe": LLAMA | EXPERTS | {"head_dim": 16},
+    "mixtral": LLAMA | _LOCAL_EXPERTS,
+    "qwen2_moe": LLAMA | _SHARED_EXPERT,
+    "qwen3_moe": LLAMA | EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    "qwen3_moe/sliding": LLAMA | EXPERTS | {"use_sliding_window": True, "sliding_window": 12},
+    "gpt_oss": LLAMA | _BOTH_KINDS | _LOCAL_EXPERTS | {"rope_parameters": _YARN, "swiglu_limit": 2.0},
 }
 ON_KERNELS = {
-    "phi3": _LLAMA | {"head_dim": 16, "rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 48},
-    "lfm2": _LLAMA | _CONVOLUTIONS | {"conv_bias": True, "block_multiple_of": 16},
-    "lfm2_moe": _LLAMA | _CONVOLUTIONS | _EXPERTS | {"num_dense_layers": 1},
-    "qwen3_5_text": _LLAMA | _DELTA_NET,
-    "qwen3_5_moe_text": _LLAMA | _DELTA_NET | _SHARED_EXPERT,
+    "phi3": LLAMA | {"head_dim": 16, "rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 48},
+    "lfm2": LLAMA | _CONVOLUTIONS | {"conv_bias": True, "block_multiple_of": 16},
+    "lfm2_moe": LLAMA | _CONVOLUTIONS | EXPERTS | {"num_dense_layers": 1},
+    "qwen3_5_text": LLAMA | DELTA_NET,
+    "qwen3_5_moe_text": LLAMA | DELTA_NET | _SHARED_EXPERT,
     "gemma4_text": _GEMMA_4 | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
     "gemma4_text/experts": _GEMMA_4 | _GEMMA_4_LARGE,
 }
@@ -129,23 +107,11 @@ ON_TORCH = {
 
 def write_tiny(kind, folder, **overrides):
     """A random model of this `model_type`, with SmolLM2's tokenizer."""
-    torch.manual_seed(0)
-    settings = _COMMON | (ON_GRAPH | ON_KERNELS | ON_TORCH).get(kind, {}) | overrides
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind.partition("/")[0], **deepcopy(settings)))
-    randomize(model)
-    model.save_pretrained(folder)
+    settings = DECODER | (ON_GRAPH | ON_KERNELS | ON_TORCH).get(kind, {}) | overrides
+    random_model(kind.partition("/")[0], settings).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(find_checkpoint(SMALL).folder / name, folder / name)
     return folder
-
-
-def randomize(model):
-    """Norms, biases and routers start as ones or zeros, and a DeltaNet forgets at once. Each would hide a mistake."""
-    for name, tensor in model.state_dict().items():
-        if name.endswith("A_log"):
-            tensor.uniform_(-5, -2)
-        elif tensor.is_floating_point() and (tensor.ndim == 1 or not tensor.any()):
-            tensor += 0.2 * torch.randn_like(tensor)
 
 
 def load_reference(folder):

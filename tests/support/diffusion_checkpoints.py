@@ -5,123 +5,56 @@ import json
 import diffusers as d
 import torch
 import transformers as t
-from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 from peft import LoraConfig, get_peft_model_state_dict
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from despina_backends.diffusion.families import QwenProcessor
+from despina_backends.selftest.checkpoints import byte_tokenizer
+from despina_backends.selftest.pipelines import (
+    BETAS,
+    LAYERS,
+    T5,
+    clip,
+    clip_tokenizer,
+    flux,
+    stable,
+    unet,
+    vae,
+    write_pipeline,
+)
 
-_BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
-_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
-_LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
-_T5 = {"vocab_size": 300, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _STANDARD = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [1.5, 0.8, 1.1, 2.0]}
 _WIDER = {name: values + values[::-1] for name, values in _STANDARD.items()}
 """With four channels, the layered pipeline would take an RGBA image for latents."""
 
 
-def clip_tokenizer():
-    """One token for each letter."""
-    pieces = [*_BYTES, *(f"{byte}</w>" for byte in _BYTES), "<|startoftext|>", "<|endoftext|>"]
-    return t.CLIPTokenizer({piece: index for index, piece in enumerate(pieces)}, [], model_max_length=77)
-
-
-def _byte_tokenizer(*special):
-    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(_BYTES)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<pad>", *special])
-    return t.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>")
-
-
-def _clip(kind=t.CLIPTextModel, **settings):
-    ends = {"bos_token_id": 512, "eos_token_id": 513, "pad_token_id": 513}
-    return kind(t.CLIPTextConfig(vocab_size=514, projection_dim=32, **_LAYERS | ends | settings))
-
-
-def _vae(**settings):
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    return d.AutoencoderKL(block_out_channels=[16, 32, 32, 32], norm_num_groups=8, sample_size=64, **blocks | settings)
-
-
-def _unet(**settings):
-    shape = {
-        "sample_size": 8,
-        "block_out_channels": [32, 64],
-        "layers_per_block": 1,
-        "down_block_types": ["CrossAttnDownBlock2D", "DownBlock2D"],
-        "up_block_types": ["UpBlock2D", "CrossAttnUpBlock2D"],
-        "cross_attention_dim": 32,
-        "attention_head_dim": 4,
-        "norm_num_groups": 8,
-    }
-    return d.UNet2DConditionModel(**shape | settings)
-
-
-def _checker(threshold):
-    vision_config = _LAYERS | {"image_size": 32, "patch_size": 8}
-    checker = StableDiffusionSafetyChecker(t.CLIPConfig(vision_config=vision_config, projection_dim=16))
-    checker.concept_embeds_weights.data[:] = threshold  # Of a cosine: below -1, every image passes it.
-    checker.special_care_embeds_weights.data[:] = 5
-    extractor = CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
-    return {"safety_checker": checker, "feature_extractor": extractor}
-
-
-def _stable(kind=d.StableDiffusionPipeline, scheduler=None, threshold=5, activation="quick_gelu", **unet):
-    return kind(
-        vae=_vae(),
-        text_encoder=_clip(hidden_act=activation, eos_token_id=2),
-        tokenizer=clip_tokenizer(),
-        unet=_unet(**unet),
-        scheduler=scheduler or d.PNDMScheduler(skip_prk_steps=True, **_BETAS),
-        **_checker(threshold),
-    )
-
-
 def _sdxl(scheduler=None):
     added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 8}
     return d.StableDiffusionXLPipeline(
-        vae=_vae(scaling_factor=0.13),
-        text_encoder=_clip(),
-        text_encoder_2=_clip(t.CLIPTextModelWithProjection, hidden_act="gelu"),
+        vae=vae(scaling_factor=0.13),
+        text_encoder=clip(),
+        text_encoder_2=clip(t.CLIPTextModelWithProjection, hidden_act="gelu"),
         tokenizer=clip_tokenizer(),
         tokenizer_2=clip_tokenizer(),
-        unet=_unet(
+        unet=unet(
             cross_attention_dim=64,
             use_linear_projection=True,
             transformer_layers_per_block=[2, 1],
             projection_class_embeddings_input_dim=80,
             **added,
         ),
-        scheduler=scheduler or d.EulerDiscreteScheduler(timestep_spacing="leading", **_BETAS),
-    )
-
-
-def _flux(guidance_embeds=True):
-    heads = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": [4, 4, 8]}
-    sizes = {"in_channels": 16, "joint_attention_dim": 32, "pooled_projection_dim": 32}
-    return d.FluxPipeline(
-        scheduler=d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
-        vae=_vae(shift_factor=0.1, scaling_factor=0.4, use_quant_conv=False, use_post_quant_conv=False),
-        text_encoder=_clip(),
-        tokenizer=clip_tokenizer(),
-        text_encoder_2=t.T5EncoderModel(t.T5Config(**_T5)),
-        tokenizer_2=_byte_tokenizer(),
-        transformer=d.FluxTransformer2DModel(
-            num_layers=1, num_single_layers=1, guidance_embeds=guidance_embeds, **heads, **sizes
-        ),
+        scheduler=scheduler or d.EulerDiscreteScheduler(timestep_spacing="leading", **BETAS),
     )
 
 
 def _qwen(kind=d.QwenImagePipeline, channels=3, **transformer):
-    tokenizer = _byte_tokenizer(*_QWEN_TOKENS, "<|im_start|>", "<|im_end|>")
+    tokenizer = byte_tokenizer(*_QWEN_TOKENS, "<|im_start|>", "<|im_end|>")
     names = ["vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"]
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
     ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.pad_token_id)
     config = t.Qwen2_5_VLConfig(
-        text_config=_LAYERS | ends | {"vocab_size": 300, "num_key_value_heads": 2, "rope_parameters": rope},
+        text_config=LAYERS | ends | {"vocab_size": 300, "num_key_value_heads": 2, "rope_parameters": rope},
         vision_config={"depth": 1, "num_heads": 2, "hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 32},
         **dict(zip(names, tokenizer.convert_tokens_to_ids(_QWEN_TOKENS), strict=True)),
     )
@@ -147,8 +80,8 @@ def _wan(kind=d.WanPipeline, in_channels=4, **settings):
         return d.WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=2, **sizes)
 
     return kind(
-        tokenizer=_byte_tokenizer(),
-        text_encoder=t.UMT5EncoderModel(t.UMT5Config(**_T5)),
+        tokenizer=byte_tokenizer(),
+        text_encoder=t.UMT5EncoderModel(t.UMT5Config(**T5)),
         vae=d.AutoencoderKLWan(base_dim=4, z_dim=4, dim_mult=[1, 1, 2, 2], num_res_blocks=1, **_STANDARD),
         scheduler=d.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
         transformer=expert(),
@@ -164,10 +97,10 @@ def _sd3():
     return d.StableDiffusion3Pipeline(
         transformer=d.SD3Transformer2DModel(sample_size=8, in_channels=4, out_channels=4, **heads, **sizes),
         scheduler=d.FlowMatchEulerDiscreteScheduler(),
-        vae=_vae(shift_factor=0.1, scaling_factor=1.5),
-        text_encoder=_clip(t.CLIPTextModelWithProjection),
+        vae=vae(shift_factor=0.1, scaling_factor=1.5),
+        text_encoder=clip(t.CLIPTextModelWithProjection),
         tokenizer=clip_tokenizer(),
-        text_encoder_2=_clip(t.CLIPTextModelWithProjection),
+        text_encoder_2=clip(t.CLIPTextModelWithProjection),
         tokenizer_2=clip_tokenizer(),
         text_encoder_3=None,
         tokenizer_3=None,
@@ -175,21 +108,21 @@ def _sd3():
 
 
 PIPELINES = {
-    "sd1": _stable,
-    "sd2": lambda: _stable(
-        scheduler=d.DDIMScheduler(prediction_type="v_prediction", clip_sample=False, **_BETAS),
+    "sd1": stable,
+    "sd2": lambda: stable(
+        scheduler=d.DDIMScheduler(prediction_type="v_prediction", clip_sample=False, **BETAS),
         activation="gelu",
         use_linear_projection=True,
         attention_head_dim=[2, 4],
     ),
-    "inpainting": lambda: _stable(d.StableDiffusionInpaintPipeline, in_channels=9),
-    "prudish": lambda: _stable(threshold=-5),
-    "odd": lambda: _stable(act_fn="mish"),
-    "lcm": lambda: _stable(d.LatentConsistencyModelPipeline, d.LCMScheduler(**_BETAS), time_cond_proj_dim=16),
+    "inpainting": lambda: stable(d.StableDiffusionInpaintPipeline, in_channels=9),
+    "prudish": lambda: stable(threshold=-5),
+    "odd": lambda: stable(act_fn="mish"),
+    "lcm": lambda: stable(d.LatentConsistencyModelPipeline, d.LCMScheduler(**BETAS), time_cond_proj_dim=16),
     "sdxl": _sdxl,
-    "turbo": lambda: _sdxl(d.EulerAncestralDiscreteScheduler(timestep_spacing="trailing", **_BETAS)),
-    "flux": _flux,
-    "schnell": lambda: _flux(guidance_embeds=False),
+    "turbo": lambda: _sdxl(d.EulerAncestralDiscreteScheduler(timestep_spacing="trailing", **BETAS)),
+    "flux": flux,
+    "schnell": lambda: flux(guidance_embeds=False),
     "qwen": _qwen,
     "qwen_edit": lambda: _qwen(d.QwenImageEditPipeline),
     "qwen_edit_plus": lambda: _qwen(d.QwenImageEditPlusPipeline, zero_cond_t=True),
@@ -202,27 +135,8 @@ PIPELINES = {
 }
 
 
-def _stir(network):
-    """As they start, norms and biases would hide a mistake, and a deep VAE would all but ignore its input."""
-    for module in network.modules():
-        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d | torch.nn.Conv3d):
-            torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
-        if isinstance(module, torch.nn.Conv3d):  # An image is one frame, and meets a third of these weights.
-            module.weight.data *= module.kernel_size[0] ** 0.5
-    for parameter in network.parameters():
-        if parameter.ndim == 1:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-
-
 def write_tiny_pipeline(kind, folder):
-    torch.manual_seed(0)
-    pipeline = PIPELINES[kind]()
-    for name, network in pipeline.components.items():
-        if isinstance(network, torch.nn.Module) and name != "safety_checker":
-            _stir(network)
-    if "processor" in pipeline.components:  # As published checkpoints name it.
-        pipeline.register_to_config(processor=("transformers", "Qwen2VLProcessor"))
-    pipeline.save_pretrained(folder)
+    write_pipeline(PIPELINES[kind], folder)
     return folder
 
 

@@ -15,6 +15,7 @@ COMMANDS = {
     "bench": "measure a server's latency and throughput",
     "soak": "load a server on this machine, and look for faults and leaks",
     "doctor": "check what Despina needs of this machine",
+    "selftest": "run every hot path on random weights, against the CPU, and write a report",
 }
 
 
@@ -50,6 +51,8 @@ def _import_command(name: str) -> Callable[[list[str]], int | None]:
             from despina_tools.commands.bench.command import bench as run
         case "soak":
             from despina_tools.commands.soak import soak as run
+        case "selftest":
+            from despina_tools.commands.selftest import selftest as run
         case _:
             from despina_tools.commands.doctor import doctor as run
     return run

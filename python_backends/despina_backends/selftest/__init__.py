@@ -1,0 +1,1 @@
+"""The hot paths that `despina selftest` runs, and the random checkpoints that they and the tests run on."""
