@@ -7,6 +7,11 @@ import pytest
 import torch
 
 from despina_backends import registry
+from despina_backends.asr.build import DecoderExporter
+from despina_backends.asr.features import log_mel
+from despina_backends.asr.kind import whisper_specs
+from despina_backends.asr.model import Decoder, Whisper
+from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.disk_cache import CHECKSUMS_FILE, write_checksums
 from despina_backends.llm import loading
 from despina_backends.llm.runners.device import exported
@@ -14,6 +19,7 @@ from despina_backends.runtime import accelerated, exports
 from despina_backends.runtime.exports import REFERENCE_FILE, Export
 from despina_backends.runtime.graph import deferred_compiling, open_export, open_graph, prepare_export
 from despina_backends.runtime.placement import Compiler, Placement, find_compilers, find_driver
+from despina_backends.selftest.checkpoints import write_whisper
 from despina_wire.errors import RequestError, SetupError
 from support.checkpoints import load_reference, reference_greedy
 from support.engines import Run, running_engine
@@ -91,6 +97,22 @@ def test_tensorrts_attention_reads_the_kv_cache_where_it_lies_and_knows_its_leng
     for layer in layers:
         layer.__class__ = real.IAttentionInputLayer
         assert layer.attention.key_value_lengths is not None
+
+
+@pytest.mark.parametrize("runner", ["tensorrt-rtx", "onnxruntime"])
+def test_whispers_decoder_runs_on_the_executor_or_else_on_the_cpu(stand_in, monkeypatch, tmp_path, runner):
+    write_whisper(folder := tmp_path / "whisper")
+    if runner == "onnxruntime":
+        monkeypatch.setattr(DecoderExporter, "export", lambda *_: 1 / 0)
+    specs, logits = whisper_specs(Checkpoint(folder)), []
+    for placement in (Placement(cpu_precision="fp32"), stand_in(cpu_precision="fp32")):
+        whisper = Whisper(*specs, placement)
+        decoder = Decoder(whisper, whisper.encode(log_mel(np.sin(np.arange(9000.0)), whisper.mel_filters)))
+        logits.append([decoder.logits_after(each) for each in ([5, 6, 7], [8], [9])])
+    encoder, decoder = whisper.description.runs_on
+    assert (encoder.runner, decoder.runner.partition("+")[0]) == ("tensorrt-rtx", runner)
+    assert ("division by zero" in decoder.note) == (runner == "onnxruntime")
+    np.testing.assert_allclose(*logits, atol=0.02)
 
 
 @pytest.mark.skipif(bool(find_driver().gpus), reason="with a GPU, the engine would load")

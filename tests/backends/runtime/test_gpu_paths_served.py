@@ -1,13 +1,17 @@
 """A GPU's paths through real Triton. With no GPU, half precision takes them on the CPU."""
 
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 
+from despina_backends.asr.engine import load_whisper
+from despina_backends.asr.kind import HearOptions
 from despina_backends.runtime.placement import find_driver
 from despina_tools.commands.build import build
-from support.asr import MORNING, TINY_WHISPER, recorded, spoken, word_error
+from support.asr import EVENING, MORNING, TINY_WHISPER, recorded, spoken, windows_of
 from support.checkpoints import SMALL
 from support.diffusion import difference, generate, images_of, reference_image
 from support.diffusion_checkpoints import load_pipeline
@@ -16,6 +20,21 @@ from support.servers import DESPINA, serving, user
 from support.vision import disc
 
 pytestmark = pytest.mark.slow
+
+
+def assert_hears_as_the_cpu_does(server):
+    """Two requests at once, which take turns at the decoder, each with a KV cache of its own."""
+    recordings = [spoken(MORNING), spoken(EVENING)]
+    fields = {"model": "whisper-1", "response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
+    with ThreadPoolExecutor() as pool:
+        create = partial(server.client.audio.transcriptions.create, **fields)
+        replies = list(pool.map(lambda samples: create(file=("a.wav", recorded(samples))), recordings))
+    exact = load_whisper(HearOptions(checkpoint=TINY_WHISPER, precision="fp32"))
+    for reply, samples in zip(replies, recordings, strict=True):
+        segments = [each for window in windows_of(exact, samples, with_words=True) for each in window.segments]
+        assert [each.tokens for each in reply.segments] == [each.tokens for each in segments]
+        expected = [(word.start, word.end) for each in segments for word in each.words]
+        np.testing.assert_allclose([(word.start, word.end) for word in reply.words], expected, atol=0.05)
 
 
 def test_every_job_runs_on_what_was_built_and_the_server_says_on_what(tiny_vlm, tiny_embedder, tiny_pipeline, tmp_path):
@@ -29,10 +48,7 @@ def test_every_job_runs_on_what_was_built_and_the_server_says_on_what(tiny_vlm, 
         assert "Paris" in server.client.chat.completions.create(model=SMALL, **fields).choices[0].message.content
         image = [{"type": "image_url", "image_url": {"url": data_uri(saved(disc("red")))}}]
         assert server.chat(image, model="qwen3_vl").json()["usage"]["completion_tokens"] == 8
-        transcript = server.client.audio.transcriptions.create(
-            model="whisper-1", file=("a.wav", recorded(spoken(MORNING)))
-        )
-        assert word_error(transcript.text, MORNING) < 0.1
+        assert_hears_as_the_cpu_does(server)
         vector = server.client.embeddings.create(model="bert", input="A fox").data[0].embedding
         np.testing.assert_allclose(vector, reference.encode("A fox"), atol=0.02)
         expected = reference_image(load_pipeline(tiny_pipeline("lcm")), 1, prompt="a red fox", num_inference_steps=3)
