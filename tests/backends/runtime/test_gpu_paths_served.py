@@ -55,7 +55,7 @@ def test_every_job_runs_on_what_was_built_and_the_server_says_on_what(tiny_vlm, 
         assert difference(images_of(generate(server))[0], expected) < 2
 
         cards = server.http.get("/v1/models").json()["data"]
-        parts = [(card["id"], part) for card in cards for part in card["runs_on"]]
+        parts = [(card["id"], part) for card in cards for part in card.get("runs_on", [])]
         assert {
             part["name"] for _, part in parts if (part["runner"], part["precision"]) == ("onnxruntime", "fp16")
         } == {
