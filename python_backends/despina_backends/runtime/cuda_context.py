@@ -39,6 +39,7 @@ def sticky_error() -> str:
 def _in_context(cuda: ctypes.CDLL, device: c_int, call: Callable[[], int]) -> int:
     """Returns the driver's status."""
     context = c_void_p()
+    status: int
     if status := cuda.cuDevicePrimaryCtxRetain(byref(context), device):
         return status
     if not (status := cuda.cuCtxPushCurrent_v2(context)):
