@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_wire.requests import ChatRequest, Message, TokenizeRequest, Tool, ToolCall
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]

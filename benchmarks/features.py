@@ -21,8 +21,8 @@ from transformers import AutoModelForCausalLM
 from despina_backends.core.engine import Job, Sink
 from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import EngineOptions, PromptOptions
 from despina_backends.llm.loading import load_engine
+from despina_backends.llm.options import EngineOptions, PromptOptions
 from despina_backends.llm.task import Task
 from despina_wire.events import Delta, Done, Event, Failed
 from despina_wire.requests import ChatRequest, Message

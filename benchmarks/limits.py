@@ -26,11 +26,11 @@ from onnx.external_data_helper import ExternalDataInfo
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.machine import usable_cores
 from despina_backends.llm.block_pool import PageStore, blocks_for
-from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.models.families import expert_share
 from despina_backends.llm.models.graph import find_graph
 from despina_backends.llm.models.tables import DecoderTables
+from despina_backends.llm.options import STEP_TOKENS, EngineOptions
 from despina_backends.llm.runners.base import run_alone
 from despina_backends.llm.runners.pages import reserve
 from despina_backends.runtime import kernels

@@ -16,8 +16,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from despina_backends.core.checkpoint import find_checkpoint
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import Runner, run_alone
 from despina_backends.llm.tokenizer import load_tokenizer
 

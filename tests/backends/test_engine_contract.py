@@ -21,7 +21,7 @@ from despina_backends.diffusion.kind import DiffusionOptions
 from despina_backends.embedding.engine import EmbeddingEngine
 from despina_backends.embedding.kind import EmbedOptions
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import EngineOptions, PromptOptions
+from despina_backends.llm.options import EngineOptions, PromptOptions
 from despina_backends.llm.prompt_engine import PromptEngine
 from despina_backends.llm.task import Task
 from despina_backends.omni.audio.engine import ListenEngine

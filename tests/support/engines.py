@@ -3,8 +3,8 @@
 import queue
 from contextlib import contextmanager
 
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_engine
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.task import Task
 from despina_wire.events import Delta, Done, Failed, Prompt
 from despina_wire.sampling import Sampling

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.media.video import sample_frames
 from despina_backends.omni.input_processor import OmniInputProcessor
 from despina_wire.packing import Blob

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_engine
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.task import Task
 from despina_backends.omni.talker.engine import ReplyStart
 from despina_backends.omni.talker.loading import load_talker

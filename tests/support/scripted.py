@@ -7,8 +7,8 @@ import numpy as np
 from despina_backends.llm.batching import EngineSetup
 from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
 from despina_backends.llm.engine import LLMEngine
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.speculative import PassCost
 
 COST = PassCost(first_row=8, early_row=0.3, late_row=0.75)

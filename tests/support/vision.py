@@ -24,7 +24,7 @@ from transformers.models.pixtral.image_processing_pil_pixtral import PixtralImag
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.vision.engine import VisionEngine
 from despina_backends.vision.input_processor import VisionInputProcessor
 from despina_backends.vision.kind import SeeOptions

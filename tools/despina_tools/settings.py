@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from despina_backends.core.options import Precision
 from despina_backends.diffusion.kind import DiffusionOptions
-from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.options import EngineOptions
 from despina_frontend.middleware import REQUEST_SECONDS
 from despina_tools.arguments import (
     Parser,

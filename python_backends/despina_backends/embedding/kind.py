@@ -8,7 +8,7 @@ from msgspec import Meta
 from despina_backends.core.kind import ModelKind, Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_backends.embedding.config import EmbeddingConfig, load_embedding_config
-from despina_backends.llm.kind import ContextLength
+from despina_backends.llm.options import ContextLength
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
 

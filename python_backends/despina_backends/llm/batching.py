@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from despina_backends.core.engine import QueueStats, RequestT, StateT, StepEngine
 from despina_backends.llm.block_pool import PageStore
 from despina_backends.llm.draft_model import DraftModel
-from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.kv_cache import KVBudget, KVCache
+from despina_backends.llm.options import STEP_TOKENS, EngineOptions
 from despina_backends.llm.runners.base import LogitsRows, Runner
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Scheduler, Sequence

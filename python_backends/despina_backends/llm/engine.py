@@ -7,9 +7,9 @@ from despina_backends.core.engine import Job
 from despina_backends.core.fairness import FairExecutor
 from despina_backends.llm.batching import DecoderEngine, EngineSetup, Result
 from despina_backends.llm.block_pool import PageStore
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.lora import adapter_paths, find_adapter
 from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.parsers.reply_format import ReplyFormat
 from despina_backends.llm.reply_history import ReplyHistory
 from despina_backends.llm.request_state import RequestLimits, RequestState

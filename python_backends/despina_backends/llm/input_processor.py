@@ -10,7 +10,7 @@ from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.chat.encoder import ChatEncoder
 from despina_backends.llm.chat.renderer import ChatRenderer, RenderedChat
 from despina_backends.llm.detokenizer import decode_with_offsets
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.task import Task, check_prompt_length, require_known
 from despina_backends.llm.tokenizer import Vocabulary, load_tokenizer
 from despina_backends.llm.truncation import Affixes, cut, without_oldest_turns

@@ -12,7 +12,6 @@ from despina_backends.core.sharing import most_memory, spare_memory, want_memory
 from despina_backends.llm.batching import EngineSetup
 from despina_backends.llm.draft_model import DraftModel
 from despina_backends.llm.engine import LLMEngine
-from despina_backends.llm.kind import STEP_TOKENS, EngineOptions
 from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.memory import host_budget, most_kv_bytes
@@ -21,6 +20,7 @@ from despina_backends.llm.models.families import expert_share
 from despina_backends.llm.models.graph import find_draft, find_graph, runs_on_graph, takes_device_path
 from despina_backends.llm.models.shapes import KVShapes
 from despina_backends.llm.models.tables import DecoderShape, DecoderTables
+from despina_backends.llm.options import STEP_TOKENS, EngineOptions
 from despina_backends.llm.precision import torch_precision
 from despina_backends.llm.runners.base import Runner, run_alone
 from despina_backends.llm.runners.graph_runner import GraphRunner, Layout, PaddedLayout, PagedLayout

@@ -7,8 +7,8 @@ from typing import Any
 from despina_backends.core.kind import GIB, KVPool
 from despina_backends.core.sharing import SpareMemory, most_memory, resident_bytes
 from despina_backends.llm.block_pool import BLOCK_TOKENS, blocks_for
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
+from despina_backends.llm.options import EngineOptions
 
 LEAST_PREFIX_BYTES = 192 << 20
 """Idle prefixes may keep this much while any is spare, so that a small machine still has a prefix cache."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from despina_backends.core.cache import Cache, content_key
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.task import Task
 from despina_backends.media.audio import SAMPLE_RATE, AudioReader
 from despina_backends.omni.audio.families import MIN_SAMPLES, audio_windows

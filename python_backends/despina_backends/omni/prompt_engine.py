@@ -19,7 +19,7 @@ from despina_backends.asr.features import (
 from despina_backends.asr.uploads import Uploads
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.engine import Job, RawRequest, WorkerPool
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.prompt_engine import PromptEngine
 from despina_backends.media.audio import SAMPLE_RATE, AudioReader, Samples
 from despina_backends.omni.input_processor import OmniInputProcessor

@@ -16,8 +16,8 @@ from despina_backends.llm.batching import EngineSetup, Result
 from despina_backends.llm.block_pool import BLOCK_TOKENS
 from despina_backends.llm.choice import Choice
 from despina_backends.llm.engine import LLMEngine, NewState
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.request_state import RequestState
 from despina_backends.llm.runners.base import Floats, LogitsRows, Runner
 from despina_backends.llm.runners.chunk import Chunk

@@ -15,8 +15,8 @@ from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.options import DeviceOptions
 from despina_backends.embedding.config import load_embedding_config
 from despina_backends.embedding.kind import embedder_spec
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.device.loading import DeviceLoader
 from despina_backends.omni.audio.spec import audio_encoder_spec
 from despina_backends.omni.vocoder.spec import vocoder_specs

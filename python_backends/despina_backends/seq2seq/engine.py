@@ -11,9 +11,9 @@ from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.engine import Job, StepEngine
 from despina_backends.core.fairness import FairClock, Flow, flow_of
 from despina_backends.llm.choice import Choice
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.memory import most_kv_bytes
 from despina_backends.llm.models.config import TextModel, choose_context_length, sampling_defaults
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.request_state import RequestStats
 from despina_backends.llm.runners.base import Logits
 from despina_backends.llm.sampler import TokenBans

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.input_processor import BaseInputProcessor
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.tokenizer import Vocabulary
 from despina_backends.llm.truncation import Affixes
 from despina_backends.runtime.pretrained import from_pretrained

@@ -6,9 +6,9 @@ from typing import Any
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.core.engine import Engine, Job
 from despina_backends.llm.engine import LLMEngine
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_engine
 from despina_backends.llm.models.families import hidden_layer
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.task import Task
 from despina_backends.omni.thinker import ThinkerEngine
 from despina_backends.stages.adapter import EngineStage

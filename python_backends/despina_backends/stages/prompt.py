@@ -2,7 +2,7 @@
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.prompt_engine import PromptEngine
 from despina_backends.omni.kind import hears
 from despina_backends.stages.adapter import EngineStage

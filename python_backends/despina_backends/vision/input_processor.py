@@ -16,7 +16,7 @@ from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.chat.renderer import RenderedChat
 from despina_backends.llm.chat.template import Turn
 from despina_backends.llm.input_processor import InputProcessor, refuse_attachments
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.task import Pictures, Task, Tile, check_task
 from despina_backends.media.image import MAX_SIDE, image_size
 from despina_backends.media.video import sample_frames

@@ -20,8 +20,8 @@ from despina_backends.core.gguf import convert, folder
 from despina_backends.core.gguf.source import find_files, served_name
 from despina_backends.llm.chat.template import load_templates
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.tokenizer import load_tokenizer, named_tokens
 from despina_backends.registry import kind_of
 from despina_backends.runtime.emit.torch_io import Weights

@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.chat.encoder import ChatEncoder
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.options import PromptOptions
 from despina_wire.errors import RequestError
 from despina_wire.requests import ChatRequest, CompletionRequest, Message, TokenizeRequest
 from despina_wire.sampling import Sampling

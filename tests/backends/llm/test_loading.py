@@ -4,8 +4,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from despina_backends.core.checkpoint import find_checkpoint
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
+from despina_backends.llm.options import EngineOptions
 from despina_wire.errors import RequestError, SetupError
 from support.checkpoints import write_tiny
 from support.engines import Run, running_engine

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, processors
 
 from despina_backends.llm.chat.renderer import ChatRenderer
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_wire.errors import RequestError
 from despina_wire.requests import ChatRequest, CompletionRequest, Message, TokenizeRequest, ToolCall
 from support.checkpoints import sentencepiece_tokenizer

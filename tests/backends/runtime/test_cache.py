@@ -16,9 +16,9 @@ import pytest
 from despina_backends.core import disk_cache as cache
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.disk_cache import UNUSED_SECONDS, cached, digest_of, prune
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.models.graph import find_graph
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import run_alone
 from despina_backends.runtime import builder
 from despina_backends.runtime.exports import Export, compile_plan, find_plan

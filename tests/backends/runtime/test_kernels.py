@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from despina_backends.core.checkpoint import find_checkpoint
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import load_runner
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import run_alone
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.runtime import kernels

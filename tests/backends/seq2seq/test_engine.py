@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from despina_backends.core.checkpoint import find_checkpoint
-from despina_backends.llm.kind import EngineOptions, PromptOptions
+from despina_backends.llm.options import EngineOptions, PromptOptions
 from despina_backends.seq2seq.engine import load_seq2seq_engine
 from despina_backends.seq2seq.input_processor import Seq2SeqInputProcessor
 from despina_wire.errors import RequestError, SetupError

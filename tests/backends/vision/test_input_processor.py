@@ -7,7 +7,7 @@ from PIL import Image
 from despina_backends import registry
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_backends.llm.tokenizer import load_tokenizer
 from despina_backends.media.video import sample_frames
 from despina_backends.vision.families import why_text_only

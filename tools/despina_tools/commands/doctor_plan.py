@@ -6,9 +6,9 @@ from typing import Any
 
 from despina_backends.core.checkpoint import find_config
 from despina_backends.core.kind import GIB, GPU_STAGE_BYTES, KVPool
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.memory import CHAT_TOKENS, DEVICE_WORK_BYTES, device_kv_bytes, device_pool
 from despina_backends.llm.models.graph import DEVICE_CONTEXT, device_context
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.weight_size import INDEX_FILE, estimate_weights, measure_weights
 from despina_backends.registry import KINDS_BY_NAME, kind_of
 from despina_tools.supervisor.gpu_plan import Tenant, plan_load

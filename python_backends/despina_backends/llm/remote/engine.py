@@ -15,9 +15,9 @@ from despina_backends.core.engine import Engine, Job, QueueStats
 from despina_backends.core.fairness import FairExecutor
 from despina_backends.llm.grammar.limits import run_on_deep_stack
 from despina_backends.llm.grammar.writer import write_portable_grammar
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.lora import find_adapter
 from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.parsers.reply_format import ReplyFormat, answer_state
 from despina_backends.llm.remote.fields import Grammars, common_fields, refuse_unsupported
 from despina_backends.llm.remote.request import RemoteRequest

@@ -17,9 +17,9 @@ import torch
 from despina_backends.core.checkpoint import Checkpoint, DynamicRope
 from despina_backends.core.machine import usable_cores
 from despina_backends.llm.block_pool import blocks_for
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.models.shapes import KVShapes
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.precision import torch_precision
 from despina_backends.llm.runners.base import Logits, Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from despina_backends.core.engine import Job
 from despina_backends.llm.batching import DecoderEngine, EngineSetup, Result
-from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import Runner, on_host
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Sequence

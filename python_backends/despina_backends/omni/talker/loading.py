@@ -7,8 +7,8 @@ from msgspec import structs
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.batching import EngineSetup
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import graph_runner, host_setup
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import Runner
 from despina_backends.omni.talker.engine import TalkerEngine
 from despina_backends.omni.talker.families import talker_family

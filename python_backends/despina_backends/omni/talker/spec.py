@@ -12,7 +12,7 @@ from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, scaled
 from despina_backends.core.kind import GIB, Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_backends.core.safetensors_header import read_entries
-from despina_backends.llm.kind import ContextLength
+from despina_backends.llm.options import ContextLength
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import CpuSettings, GraphBuilder, GraphSpec
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
+from despina_backends.llm.options import PromptOptions
 from despina_wire.errors import RequestError
 from despina_wire.requests import ChatRequest, Message, Tool, ToolCall
 from support.templates import quirky, with_special_markers

@@ -9,8 +9,8 @@ import pytest
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.input_processor import InputProcessor
-from despina_backends.llm.kind import PromptOptions
 from despina_backends.llm.models.config import TextModel
+from despina_backends.llm.options import PromptOptions
 from despina_wire.requests import ChatRequest, Message, Tool, ToolCall
 from support.engines import Run
 from support.scripted import ScriptedRunner, scripted_engine

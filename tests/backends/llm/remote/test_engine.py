@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from despina_backends.llm import upstream as client
-from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.remote.engine import RemoteEngine
 from despina_backends.llm.remote.slots import Slots
 from despina_backends.llm.task import Task

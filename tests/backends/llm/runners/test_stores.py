@@ -3,9 +3,9 @@
 import psutil
 import pytest
 
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.loading import host_slots, paged_layout
 from despina_backends.llm.models.tables import DecoderShape
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.pages import HostPageStore
 from despina_backends.llm.runners.slots import HostSlotStore
 from despina_wire.errors import SetupError

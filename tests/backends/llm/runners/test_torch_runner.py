@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, Gemma3nForConditionalGeneration,
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm import loading, precision
-from despina_backends.llm.kind import EngineOptions
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners import torch_runner
 from despina_backends.llm.runners.base import run_alone
 from despina_backends.llm.runners.state_layout import tensors_of

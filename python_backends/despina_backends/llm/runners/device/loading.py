@@ -13,7 +13,6 @@ import torch
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.machine import free_memory
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget
 from despina_backends.llm.lora import read_adapters
 from despina_backends.llm.memory import DEVICE_WORK_BYTES, device_prefix_bytes, slots_shortfall
@@ -22,6 +21,7 @@ from despina_backends.llm.models.families import hidden_layer, image_layer_types
 from despina_backends.llm.models.graph import decoder_spec, device_context, tries_export
 from despina_backends.llm.models.shapes import KVShapes, capacity_for
 from despina_backends.llm.models.tables import DecoderTables
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import Runner
 from despina_backends.llm.runners.device.exported import ExportedNetwork
 from despina_backends.llm.runners.device.paged import NotPagedError, paged_runner

@@ -12,8 +12,8 @@ import torch
 
 import cuda_runner
 from despina_backends.core.checkpoint import find_checkpoint
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.models.families import hidden_layer
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.runners.device import loading
 from despina_backends.llm.runners.device.attention import AttentionCall

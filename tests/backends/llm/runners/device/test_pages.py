@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from despina_backends.core.kind import GIB
-from despina_backends.llm.kind import EngineOptions
 from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.memory import DEVICE_WORK_BYTES, slots_shortfall
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.device.loading import plan_slots, pool_bytes
 from despina_backends.llm.runners.device_pages import DevicePages, KVLayer, PageLayout
 from despina_backends.llm.scheduler import Scheduler, Sequence
