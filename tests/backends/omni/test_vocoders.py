@@ -116,11 +116,18 @@ def test_other_shapes_in_bfloat16(tmp_path, family, count, overrides):
 
 @slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_tensorrt_rtx_compiles_the_exports_and_cuda_has_their_kernels(tiny_omni, family):
+def test_tensorrt_rtx_compiles_the_exports_and_cuda_has_their_kernels(tmp_path, family):
     compiler = next((each for each in find_compilers() if each.target == "tensorrt-rtx"), None)
     if compiler is None:
         pytest.skip("TensorRT-RTX is only for x86")
-    for spec in vocoder_specs(Checkpoint(tiny_omni(family))):
+    few_layers = {
+        "upsample_rates": [5, 2],
+        "upsample_kernel_sizes": [11, 4],
+        "resblock_kernel_sizes": [3],
+        "resblock_dilation_sizes": [[1, 3, 5]],
+    }
+    overrides = {"token2wav_config": {"bigvgan_config": few_layers}} if family == QWEN25 else {}
+    for spec in vocoder_specs(Checkpoint(write_tiny_omni(family, tmp_path, overrides=overrides))):
         export = Export(spec, "fp16", "")
         plan = find_plan(export, compiler, None).read_bytes()
         assert all(name.encode() in plan for name in export.manifest.outputs)
