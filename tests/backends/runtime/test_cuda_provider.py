@@ -11,6 +11,7 @@ from support.asr import TINY_WHISPER
 from support.checkpoints import ON_GRAPH
 from support.cuda_provider import assert_runs_on_cuda, cuda_faults
 from support.embedders import ENCODERS
+from support.omni_checkpoints import FAMILIES
 from support.vision_checkpoints import VLMS
 
 pytestmark = pytest.mark.slow
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.slow
         *(("mute_omni", kind) for kind in ("qwen2_5_omni", "qwen3_omni_moe")),
         *(("tiny_embedder", kind) for kind in ENCODERS),
         *(("tiny_pipeline", kind) for kind in ("lcm", "sdxl")),
+        *(("tiny_omni", kind) for kind in FAMILIES),
         ("", TINY_WHISPER),
     ],
 )

@@ -133,7 +133,7 @@ def _report(facts: dict[str, str], rows: list[_Row]) -> str:
 
 def _scrubbed(text: str) -> str:
     """With no folder, and no name of the user or the machine, nor any value of a variable that may be a secret."""
-    known = {os.path.abspath(each) for each in (Path.home(), ".", tempfile.gettempdir(), sys.prefix, *sys.path)}  # noqa: PTH100
+    known = {os.path.abspath(each) for each in (str(Path.home()), ".", tempfile.gettempdir(), sys.prefix, *sys.path)}  # noqa: PTH100
     for folder in sorted(known - {"/"}, key=len, reverse=True):  # Their names may have spaces.
         text = re.sub(rf"{re.escape(folder)}(?!\w)", "/folder", text)
     values = [value for name, value in os.environ.items() if _PRIVATE_VARIABLE.search(name)]
