@@ -91,7 +91,7 @@ def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine
         loader = DeviceLoader(checkpoint, options, placement)
         loaded = loader.load()
         runner, options = loaded.runner, loader.options
-        setup = EngineSetup(_DEVICE_COST, lambda *_: loaded.budget, runner.context_length)
+        setup = device_setup(runner, loaded.budget)
     else:
         runner = load_runner(checkpoint, options, placement)
         options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
@@ -102,6 +102,10 @@ def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine
 def _host_step_tokens(checkpoint: Checkpoint) -> int:
     """A prefill's step reads every expert, so it needs more tokens to give each enough rows."""
     return STEP_TOKENS * min(4, max(1, int(0.25 / expert_share(checkpoint.read("config.json")))))
+
+
+def device_setup(runner: Runner, budget: KVBudget) -> EngineSetup:
+    return EngineSetup(_DEVICE_COST, lambda *_: budget, runner.context_length)
 
 
 def host_setup(runner: Runner, draft: Checkpoint | None, options: EngineOptions) -> EngineSetup:

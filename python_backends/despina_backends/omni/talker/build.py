@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.core.checkpoint import SPEAKERS_FILE, Checkpoint
 from despina_backends.llm.models.build import DecoderBuilder
 from despina_backends.llm.models.decoder import DecoderEmitter
 from despina_backends.llm.models.families import Family
 from despina_backends.llm.models.parts import Parts
 from despina_backends.llm.models.source import DecoderSource
-from despina_backends.omni.talker.spec import PREDICTOR_CONTEXT, SPEAKERS_FILE
+from despina_backends.omni.talker.spec import PREDICTOR_CONTEXT, SPEAKER_IDS_FILE
 from despina_backends.runtime.emit.attention import AttentionForm
 from despina_backends.runtime.emit.experts import expert_matmul_for
 from despina_wire.errors import SetupError
-
-_PICKLED_SPEAKERS = "spk_dict.pt"
 
 
 class _PartSource(DecoderSource):
@@ -119,7 +117,7 @@ class TalkerBuilder(DecoderBuilder):
 
     def _write_tables(self, parts: Parts, emitter: DecoderEmitter, folder: Path) -> None:
         super()._write_tables(parts, emitter, folder)
-        (folder / SPEAKERS_FILE).write_text(json.dumps(self._speakers))
+        (folder / SPEAKER_IDS_FILE).write_text(json.dumps(self._speakers))
 
 
 def predictor_builder(checkpoint: Checkpoint) -> DecoderBuilder:
@@ -136,6 +134,6 @@ def _read_speakers(checkpoint: Checkpoint) -> dict[str, int]:
     """The id that stands for each in the talker's prompt."""
     if speakers := checkpoint.read("config.json")["talker_config"].get("speaker_id"):
         return dict(speakers)
-    if not (path := checkpoint.folder / _PICKLED_SPEAKERS).is_file():
-        raise SetupError(f"{checkpoint.folder} names no speaker: it has no {_PICKLED_SPEAKERS}.")
+    if not (path := checkpoint.folder / SPEAKERS_FILE).is_file():
+        raise SetupError(f"{checkpoint.folder} names no speaker: it has no {SPEAKERS_FILE}.")
     return {name: int(each["bos_token"]) for name, each in torch.load(path, "cpu", weights_only=True).items()}

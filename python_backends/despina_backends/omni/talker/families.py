@@ -46,7 +46,7 @@ class Prefill:
     @property
     def next_position(self) -> np.float32:
         """It may be a fraction, after a video."""
-        return np.float32(self.positions.max() + 1)
+        return np.float32(self.positions[-1, 0] + 1)
 
 
 class TalkerFamily(ABC):

@@ -8,18 +8,17 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, scaled_length
-from despina_backends.core.kind import GIB, Prepared, StageSpec
+from despina_backends.core.checkpoint import SPEAKERS_FILE, Checkpoint, find_checkpoint, scaled_length
+from despina_backends.core.kind import Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_backends.core.safetensors_header import read_entries
 from despina_backends.llm.options import ContextLength
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import CpuSettings, GraphBuilder, GraphSpec
 
-SPEAKERS_FILE = "speakers.json"
+SPEAKER_IDS_FILE = "speakers.json"
 """Beside the talker's graph."""
 PREDICTOR_CONTEXT = 64
-DEVICE_KV_BYTES = GIB
 _FORMAT = 1
 """Raise it with any change to what `build.py` writes."""
 
@@ -27,25 +26,29 @@ _FORMAT = 1
 class TalkOptions(DeviceOptions, kw_only=True):
     context_length: ContextLength | None = None
     """The thinker's. On a device it sizes the talker's too."""
-    max_sequences: Positive = 32
+    max_sequences: Positive | None = None
     max_queued: Annotated[int, Meta(ge=0)] = 256
     global_priority: bool = False
     prefix_cache_mb: Annotated[int, Meta(ge=0)] | None = None
+    device_cache_mb: Positive = 2048
+    """The most that its KV cache takes of a GPU."""
 
 
 TALK = StageSpec("talk", "despina_backends.stages.talk:TalkStage", TalkOptions)
 
 
-def talker_context(checkpoint: Checkpoint) -> int:
+def talker_context(checkpoint: Checkpoint, chosen: int | None) -> int:
+    """On a device."""
+    from despina_backends.llm.models.graph import device_context
+
     own = checkpoint.read("config.json")["talker_config"]
-    return scaled_length(own.get("text_config") or own)
+    return min(device_context(checkpoint, chosen), scaled_length(own.get("text_config") or own))
 
 
 def talker_specs(checkpoint: Checkpoint, context_length: int | None = None) -> list[GraphSpec]:
     """The talker's, and its code predictor's if it has one."""
-    config = checkpoint.read("config.json")
-    specs = [_spec(checkpoint, "talker", context_length)]
-    if config["talker_config"].get("code_predictor_config"):
+    specs = [_spec(checkpoint, "talker", talker_context(checkpoint, context_length))]
+    if checkpoint.read("config.json")["talker_config"].get("code_predictor_config"):
         specs.append(_spec(checkpoint, "code_predictor", PREDICTOR_CONTEXT))
     return specs
 
@@ -64,14 +67,14 @@ def prepare_talker(source: str, parameters: dict[str, str]) -> Prepared:
     prepared = device_memory(
         sum(math.prod(each.shape) for name, each in entries.items() if name.startswith("talker.")), placement
     )
-    prepared.include(Prepared(gpu_bytes=dict.fromkeys(prepared.gpu_bytes, DEVICE_KV_BYTES)))
+    prepared.include(Prepared(gpu_bytes=dict.fromkeys(prepared.gpu_bytes, options.device_cache_mb << 20)))
     return prepared
 
 
 def _spec(checkpoint: Checkpoint, name: str, context_length: int | None) -> GraphSpec:
     from despina_backends.llm.models.graph import decoder_spec
 
-    spec, speakers = decoder_spec(checkpoint, context_length), checkpoint.folder / "spk_dict.pt"
+    spec, speakers = decoder_spec(checkpoint, context_length), checkpoint.folder / SPEAKERS_FILE
     return replace(
         spec,
         name=name,
