@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
+from support.direct import streaming
 from support.omni import Film, babble, for_generate, messages_of, omni_inputs
 from support.omni_checkpoints import IDS, SPEAKERS
 from support.omni_speech import reference_codes
@@ -153,6 +155,15 @@ def test_a_client_that_leaves_stops_every_stage(omni, thinker):
         before = num_requests(omni, "vocode")
     wait_until(lambda: is_idle(omni) and omni.metric("despina_open_calls") == 0)
     assert num_requests(omni, "vocode") - before < 500  # The talker had nearly 2,000 steps to go.
+
+
+def test_so_does_a_caller_of_triton_who_only_disconnects(omni):
+    speech = {"sampling": {"ignore_eos": True, "max_tokens": 2000}}
+    request = {"job": "chat", "messages": user("Go on."), "max_tokens": 2, "n": 64, "speech": speech}
+    with streaming(omni, "omni", request=json.dumps(request)) as events:
+        next(event for event in events if event["event"] == "sound")
+        assert not is_idle(omni)
+    wait_until(lambda: is_idle(omni), 30)  # It has 128,000 frames to write.
 
 
 @pytest.mark.parametrize(

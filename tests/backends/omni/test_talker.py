@@ -2,12 +2,17 @@
 
 import pytest
 
+from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.omni.talker.spec import talker_specs
 from despina_backends.omni.talker.voices import find_speaker
 from despina_backends.omni.thinker import AnswerTokens
+from despina_backends.runtime.exports import Export, find_plan
+from despina_backends.runtime.placement import find_compilers
 from despina_wire.errors import RequestError
 from despina_wire.events import CallDelta, Delta, Failed
 from despina_wire.tts import HIGH_VOICES, LOW_VOICES, Codes
-from support.omni_checkpoints import FAMILIES, IDS, load_omni
+from support.cuda_provider import assert_runs_on_cuda
+from support.omni_checkpoints import IDS
 from support.omni_speech import Speaking, reference_codes, speaking_engines, text_inputs
 from support.servers import wait_until
 
@@ -21,52 +26,42 @@ def chat(text):
     return [*turn("system", "Kind"), *turn("user", text), *turn("assistant")]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
-def folder(request, tiny_omni):
-    return tiny_omni(request.param)
-
-
 @pytest.fixture(scope="module")
-def model(folder):
-    return load_omni(folder)
-
-
-@pytest.fixture(scope="module")
-def engines(folder):
-    with speaking_engines(folder) as both:
+def engines(omni_folder):
+    with speaking_engines(omni_folder) as both:
         yield both
 
 
 @pytest.mark.slow
 class TestEngines:
     @pytest.mark.parametrize(("num_tokens", "num_frames"), [(1, 6), (9, 24), (20, 5)])
-    def test_codes_are_those_of_transformers(self, engines, model, num_tokens, num_frames):
+    def test_codes_are_those_of_transformers(self, engines, omni_reference, num_tokens, num_frames):
         run = Speaking(engines, chat("Hello"), {"max_tokens": num_frames}, max_tokens=num_tokens)
-        token_ids, frames = reference_codes(model, text_inputs(chat("Hello")), num_tokens, num_frames)
+        token_ids, frames = reference_codes(omni_reference, text_inputs(chat("Hello")), num_tokens, num_frames)
         assert (run.token_ids(), run.frames()) == (token_ids, frames)
         assert len(frames) == num_frames
         assert run.of(Delta)[-1] is run.events[-2]
 
-    def test_replies_at_once_are_those_alone_even_with_one_slot(self, engines, folder, model):
+    def test_replies_at_once_are_those_alone_even_with_one_slot(self, engines, omni_folder, omni_reference):
         texts = ["Hello", "Another" * 30, "Third"]
-        expected = [reference_codes(model, text_inputs(chat(text)), 30, 40)[1] for text in texts]
-        with speaking_engines(folder, talker={"max_sequences": 1}) as narrow:
+        expected = [reference_codes(omni_reference, text_inputs(chat(text)), 30, 40)[1] for text in texts]
+        with speaking_engines(omni_folder, talker={"max_sequences": 1}) as narrow:
             for both in (engines, narrow):
                 runs = [Speaking(both, chat(text), {"max_tokens": 40}, max_tokens=30) for text in texts]
                 assert [run.frames() for run in runs] == expected
 
-    def test_a_later_turn_comes_from_both_caches(self, engines, model):
+    def test_a_later_turn_comes_from_both_caches(self, engines, omni_reference):
         first = Speaking(engines, opening := chat("Cached" * 12), {"max_tokens": 4}, max_tokens=6)
         prompt = [*opening, *first.token_ids(), IDS["im_end"], IDS["Ċ"], *turn("user", "More"), *turn("assistant")]
         second = Speaking(engines, prompt, {"max_tokens": 12}, max_tokens=6)
-        assert second.frames() == reference_codes(model, text_inputs(prompt), 6, 12)[1]
+        assert second.frames() == reference_codes(omni_reference, text_inputs(prompt), 6, 12)[1]
         assert second.events[-1].usage.cached_tokens > len(opening)
         assert second.report.units_in < 40 < first.report.units_in
 
-    def test_each_speaker_and_each_choice_has_its_own_codes(self, engines, model):
+    def test_each_speaker_and_each_choice_has_its_own_codes(self, engines, omni_reference):
         other = Speaking(engines, chat("Hello"), {"max_tokens": 8}, voice="nova", max_tokens=4)
-        assert other.frames() == reference_codes(model, text_inputs(chat("Hello")), 4, 8, "Chelsie")[1]
-        assert other.frames() != reference_codes(model, text_inputs(chat("Hello")), 4, 8)[1]
+        assert other.frames() == reference_codes(omni_reference, text_inputs(chat("Hello")), 4, 8, "Chelsie")[1]
+        assert other.frames() != reference_codes(omni_reference, text_inputs(chat("Hello")), 4, 8)[1]
         sampled = {"max_tokens": 8, "temperature": 1, "ignore_eos": True}
         runs = [Speaking(engines, chat("Hello"), sampled, max_tokens=4, n=2, seed=seed) for seed in (1, 1, 2)]
         first, again, unlike = ([run.frames(choice) for choice in (0, 1)] for run in runs)
@@ -99,6 +94,22 @@ class TestEngines:
         assert isinstance(run.events[-1], Failed)
         wait_until(lambda: engines.talker.stats() == engines.thinker.stats() == (0, 0))
         assert not engines.talker._replies
+
+
+@pytest.mark.slow
+def test_the_exports_give_the_same_codes_and_compile(omni_folder, omni_reference):
+    on_device = {"runner": "onnxruntime", "precision": "fp16", "context_length": 256, "device_cache_mb": 64}
+    with speaking_engines(omni_folder, talker=on_device) as both:
+        runs = [Speaking(both, chat(text), {"max_tokens": 3}, max_tokens=4) for text in ("Hello", "Other")]
+        expected = [reference_codes(omni_reference, text_inputs(chat(text)), 4, 3)[1] for text in ("Hello", "Other")]
+        assert [run.frames() for run in runs] == expected
+        assert {each.precision for each in both.talker.describe().runs_on} == {"fp16"}
+    compiler = next((each for each in find_compilers() if each.target == "tensorrt-rtx"), None)
+    if compiler is None:
+        pytest.skip("TensorRT-RTX is only for x86")
+    for spec in talker_specs(Checkpoint(omni_folder), 256):
+        assert b"logits" in find_plan(Export(spec, "fp16", ""), compiler, None).read_bytes()
+        assert_runs_on_cuda(spec)
 
 
 @pytest.mark.parametrize(

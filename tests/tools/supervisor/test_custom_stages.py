@@ -259,3 +259,21 @@ def test_stages_around_generate_serve_the_repositorys_own_models(folder, tiny, t
             message = server.chat(**fields).json()["choices"][0]["message"]
             assert set((message["content"] or message["audio"]["transcript"]).split()) == {"beep"}
         assert "Traceback" not in server.log
+
+
+def test_an_omni_model_has_a_second_ensemble_for_text_with_the_same_custom_stages(folder):
+    add_stage(folder)
+    set_steps(folder, "chat", "redact prompt generate")
+    repository = adapted(folder, "--device", "talk=cuda:1", "--device", "generate=cuda:2", mine="omni")
+    model = next(each for each in repository.served_models() if each.id == "mine")
+    roles = [stage.role for stage in repository.stages_of(model.text_ensemble)]
+    assert roles == ["redact", "prompt", "listen", "see", "generate"]
+    devices = {stage.role: stage.get("device") for stage in repository.stages_of(model.ensemble)}
+    assert devices == dict.fromkeys([*roles, "vocode"], "") | {"talk": "cuda:1", "generate": "cuda:2"}
+
+
+def test_a_stage_that_edits_answers_is_not_passed_over_by_a_talker(folder):
+    add_stage(folder)
+    set_steps(folder, "chat", "prompt generate redact")
+    with pytest.raises(SetupError, match=r"speaks its thinker's own tokens.*'skip_stages' to 'redact'"):
+        adapted(folder, mine="omni")

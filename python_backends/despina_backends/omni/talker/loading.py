@@ -14,7 +14,13 @@ from despina_backends.llm.runners.base import Runner
 from despina_backends.omni.talker.engine import TalkerEngine
 from despina_backends.omni.talker.families import talker_family
 from despina_backends.omni.talker.predictor import CodePredictor
-from despina_backends.omni.talker.spec import PREDICTOR_CONTEXT, SPEAKER_IDS_FILE, TalkOptions, talker_context, talker_specs
+from despina_backends.omni.talker.spec import (
+    PREDICTOR_CONTEXT,
+    SPEAKER_IDS_FILE,
+    TalkOptions,
+    talker_context,
+    talker_specs,
+)
 from despina_backends.runtime.cpu import find_cpu_graph
 from despina_backends.runtime.placement import Placement, place
 from despina_backends.runtime.spec import GraphSpec
