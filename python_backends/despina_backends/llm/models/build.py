@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.machine import usable_cores
 from despina_backends.llm.block_pool import BLOCK_TOKENS
 from despina_backends.llm.models.calibration import input_powers
@@ -47,6 +48,10 @@ _SAMPLE_CAPACITY = 2 * MAX_DECODE_WIDTH
 class DecoderBuilder:
     def __init__(self, source: DecoderSource, emitter_type: type[DecoderEmitter] = DecoderEmitter) -> None:
         self._source, self._emitter_type = source, emitter_type
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "DecoderBuilder":
+        return cls(DecoderSource(checkpoint))
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
         source, number_bytes = self._source, kv_number_bytes(precision)

@@ -53,9 +53,8 @@ def device_context(checkpoint: Checkpoint, chosen: int | None) -> int:
 
 def _builder(checkpoint: Checkpoint) -> GraphBuilder:
     from despina_backends.llm.models.build import DecoderBuilder
-    from despina_backends.llm.models.source import DecoderSource
 
-    return DecoderBuilder(DecoderSource(checkpoint))
+    return DecoderBuilder.of(checkpoint)
 
 
 def runs_on_graph(config: dict[str, Any]) -> bool:

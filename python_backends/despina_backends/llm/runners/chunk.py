@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 LoraRequest = tuple[str, float]
 """A LoRA adapter's name, and its scale."""
@@ -41,8 +39,8 @@ class Chunk:
     """For each of the runner's stores, the page of each of its sequence's blocks."""
     num_draft_tokens: int = 0
     """How many of the last tokens may be taken back."""
-    hidden_states: NDArray[np.float32] | None = None
-    """[tokens, hidden_width], for the runner to fill."""
+    hidden_states: Any = None
+    """An array of [tokens, hidden_width], for the runner to fill."""
 
     @property
     def stop(self) -> int:

@@ -13,7 +13,7 @@ from despina_backends.llm.models.decoder import DecoderEmitter
 from despina_backends.llm.models.families import Family
 from despina_backends.llm.models.parts import Parts
 from despina_backends.llm.models.source import DecoderSource
-from despina_backends.omni.talker.spec import PREDICTOR_CONTEXT, SPEAKER_IDS_FILE
+from despina_backends.omni.talker import PREDICTOR_CONTEXT, SPEAKER_IDS_FILE
 from despina_backends.runtime.emit.attention import AttentionForm
 from despina_backends.runtime.emit.experts import expert_matmul_for
 from despina_wire.errors import SetupError

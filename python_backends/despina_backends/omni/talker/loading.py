@@ -8,19 +8,14 @@ from msgspec import structs
 
 from despina_backends.core.checkpoint import find_checkpoint
 from despina_backends.llm.batching import EngineSetup
-from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.loading import device_setup, graph_runner, host_setup
+from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.base import Runner
+from despina_backends.omni.talker import PREDICTOR_CONTEXT, SPEAKER_IDS_FILE
 from despina_backends.omni.talker.engine import TalkerEngine
 from despina_backends.omni.talker.families import talker_family
 from despina_backends.omni.talker.predictor import CodePredictor
-from despina_backends.omni.talker.spec import (
-    PREDICTOR_CONTEXT,
-    SPEAKER_IDS_FILE,
-    TalkOptions,
-    talker_context,
-    talker_specs,
-)
+from despina_backends.omni.talker.spec import TalkOptions, talker_context, talker_specs
 from despina_backends.runtime.cpu import find_cpu_graph
 from despina_backends.runtime.placement import Placement, place
 from despina_backends.runtime.spec import GraphSpec

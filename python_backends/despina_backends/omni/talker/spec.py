@@ -13,12 +13,10 @@ from despina_backends.core.kind import Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_backends.core.safetensors_header import read_entries
 from despina_backends.llm.options import ContextLength
+from despina_backends.omni.talker import PREDICTOR_CONTEXT
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import CpuSettings, GraphBuilder, GraphSpec
 
-SPEAKER_IDS_FILE = "speakers.json"
-"""Beside the talker's graph."""
-PREDICTOR_CONTEXT = 64
 _FORMAT = 1
 """Raise it with any change to what `build.py` writes."""
 
