@@ -9,7 +9,7 @@ from despina_backends.core.engine import Engine, Job, QueueStats, RawRequest
 from despina_backends.core.options import Options, read_options
 from despina_backends.stages.base import Reply, Stage
 from despina_wire.errors import RequestError
-from despina_wire.events import Accepted, Described, Done
+from despina_wire.events import Accepted, Described, Done, Event
 from despina_wire.packing import Packed
 from despina_wire.requests import DescribeRequest
 
@@ -23,6 +23,8 @@ class EngineStage(Stage, Generic[Options]):
     """The engine's class, or a static method."""
     is_last = True
     """Whether it ends its model's ensemble. An earlier stage passes `describe` on, with its own part added."""
+    follows_answer = False
+    """Whether it is a later stage of a model whose `generate` answers `describe`. It adds its part to that event."""
 
     def load(self, parameters: dict[str, str]) -> None:
         self.engine = self.load_engine(read_options(parameters, self.options_type))
@@ -33,6 +35,13 @@ class EngineStage(Stage, Generic[Options]):
             self._describe(parsed, reply)
         else:
             self.submit(parsed, reply, len(request.json) + len(request.media))
+
+    def forward(self, events: list[Event], reply: Reply) -> None:
+        for event in events if self.follows_answer else ():
+            if isinstance(event, Described):
+                own = self.engine.describe()
+                event.runs_on, event.voices = [*event.runs_on, *own.runs_on], own.voices or event.voices
+        super().forward(events, reply)
 
     def submit(self, request: Any, reply: Reply, num_bytes: int = 0) -> None:
         """Start a job. A stage that makes work of upstream events calls this from `forward`."""
@@ -71,7 +80,6 @@ class EngineStage(Stage, Generic[Options]):
             more_jobs=[*earlier.more_jobs, *own.more_jobs],
             max_sequences=own.max_sequences or earlier.max_sequences,
             why_no_images=own.why_no_images or earlier.why_no_images,
-            voices=own.voices or earlier.voices,
         )
         if not self.is_last:
             reply.close(DescribeRequest(lacks_jobs=lacks_jobs, runs_on=runs_on, described=described))

@@ -15,7 +15,7 @@ class TalkStage(EngineStage[TalkOptions]):
     """A reply comes as many requests. The first stays open for all of its events, and the others end at once."""
 
     options_type = TalkOptions
-    is_last = False
+    follows_answer = True
     load_engine = staticmethod(load_talker)
     engine: TalkerEngine
 

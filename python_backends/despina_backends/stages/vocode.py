@@ -7,4 +7,5 @@ from despina_backends.stages.speech import SpeechStage
 
 class VocodeStage(SpeechStage[VocodeOptions]):
     options_type = VocodeOptions
+    follows_answer = True
     load_engine = VocodeEngine

@@ -12,7 +12,7 @@ import tritonclient.grpc
 
 from support.direct import streaming
 from support.omni import Film, babble, for_generate, messages_of, omni_inputs
-from support.omni_checkpoints import IDS, SPEAKERS
+from support.omni_checkpoints import SPEAKERS
 from support.omni_speech import reference_codes
 from support.servers import user, wait_until
 from support.vision import noise
@@ -100,7 +100,7 @@ def test_speech_after_a_written_reply_has_its_cached_states(omni, omni_folder, o
 
 
 def test_a_stream_is_the_whole_reply_and_its_sound_starts_before_its_text_ends(omni):
-    fields = spoken(user("Stream it."), max_tokens=1500, talker={"max_tokens": 100, "ignore_eos": True})
+    fields = spoken(user("Stream it."), max_tokens=600, talker={"max_tokens": 60, "ignore_eos": True})
     known = {name: fields.pop(name) for name in ("messages", "modalities", "audio")}
     stream = omni.client.chat.completions.create(
         model="default", temperature=0, stream=True, extra_body=fields, **known
@@ -124,15 +124,12 @@ def test_each_choice_is_a_file_in_the_format_asked_for(omni):
 def test_reasoning_and_calls_are_not_spoken(omni, family):
     tool = {"type": "function", "function": {"name": "wait", "parameters": {"type": "object", "properties": {}}}}
     fields = spoken(user("Call."), tools=[tool], tool_choice="required", parallel_tool_calls=False, max_tokens=200)
+    fields |= {"thinking_budget": 6} if family == "qwen3_omni_moe" else {}
     body = omni.chat(**fields).json()
     assert body["choices"][0]["finish_reason"] == "tool_calls"
     assert "audio" not in body["choices"][0]["message"]
     assert stages_of(body)["talk"]["units_out"] == 0
-    if family == "qwen3_omni_moe":
-        thinks = {"logit_bias": {IDS["<think>"]: 100}, "presence_penalty": 0, "thinking_budget": 3, "max_tokens": 4}
-        body = omni.chat(**spoken(user("Think."), **thinks)).json()
-        assert body["usage"]["completion_tokens_details"]["reasoning_tokens"]
-        assert stages_of(body)["talk"]["units_out"] == 0
+    assert bool(body["choices"][0]["message"].get("reasoning")) == (family == "qwen3_omni_moe")
 
 
 def test_a_request_for_text_never_reaches_the_talker(omni):
@@ -183,6 +180,8 @@ def test_what_cannot_be_spoken_is_refused_before_the_stream(omni, fields, param,
     wait_until(lambda: is_idle(omni))
 
 
-def test_its_voices_are_listed(omni, family):
+def test_its_voices_and_its_parts_are_listed(omni, family):
+    parts = [part["name"].partition(".")[0] for part in omni.http.get("/v1/models").json()["data"][0]["runs_on"]]
+    assert list(dict.fromkeys(parts)) == ["listen", "see", "generate", "talk", "vocode"]
     voices = omni.http.get("/v1/audio/voices").json()["voices"]
     assert sorted(voice["id"] for voice in voices) == sorted(SPEAKERS[family])
