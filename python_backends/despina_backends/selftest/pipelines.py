@@ -24,7 +24,7 @@ def clip_tokenizer() -> Any:
 
 
 def clip(kind: Any = t.CLIPTextModel, **settings: Any) -> Any:
-    ends = {"bos_token_id": 512, "eos_token_id": 513, "pad_token_id": 513}
+    ends: dict[str, Any] = {"bos_token_id": 512, "eos_token_id": 513, "pad_token_id": 513}
     return kind(t.CLIPTextConfig(vocab_size=514, projection_dim=32, **LAYERS | ends | settings))
 
 
