@@ -21,6 +21,7 @@ from despina_wire.logs import prompt_log
 from despina_wire.requests import ChatRequest, TokenizeRequest
 from despina_wire.sampling import Lora, Sampling
 from despina_wire.tts import SpeechParams
+from despina_wire.turn import VadRequest
 
 _IMAGE_ALIASES = (
     *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
@@ -148,7 +149,7 @@ class Gateway:
         if model.parent and isinstance(request, Sampling):
             lora = request.lora or Lora(name=model.id)
             request = replace(request, lora=replace(lora, other_names=[*lora.other_names, model.id]))
-        if prompt_log.isEnabledFor(logging.INFO):
+        if prompt_log.isEnabledFor(logging.INFO) and not isinstance(request, VadRequest):  # Many come each second.
             logged = msgspec.json.encode(request, enc_hook=lambda blob: f"({len(blob.data)} bytes)")
             prompt_log.info("To '%s': %s", model.id, logged.decode())
         targets = route(self.replicas, [*self._path(model, request), *([then] if then else [])], request)

@@ -18,7 +18,9 @@ from despina_wire.events import Failed
 
 MAX_EVENT_BYTES = 16 << 20
 """A larger message closes the socket, since it cannot be skipped without being read."""
+SMALL_EVENT_BYTES = 1 << 17
 
+_MAX_UNREAD_EVENTS = 64
 _MAX_UNSENT_BYTES = 8 << 20
 _CLOSE_SECONDS = 2
 
@@ -55,6 +57,12 @@ class Connection:
         self._has_room = asyncio.Event()
         self._has_room.set()
         self._writer = asyncio.create_task(self._write())
+        self._unread: asyncio.Queue[bytes | None] = asyncio.Queue(_MAX_UNREAD_EVENTS)
+        self._reader = asyncio.create_task(self._read())
+
+    @property
+    def has_unread(self) -> bool:
+        return not self._unread.empty()
 
     def emit(self, kind: str, /, **fields: object) -> None:
         event = msgspec.json.encode({"type": kind, "event_id": new_id("event"), **fields})
@@ -71,10 +79,9 @@ class Connection:
     async def receive(self) -> bytes | None:
         """The next message, or None once the client has gone."""
         await self.wait_for_room()
-        message = await self._socket.receive()
-        if message["type"] == "websocket.disconnect":
-            return None
-        return message.get("bytes") or (message.get("text") or "").encode()
+        message = await self._unread.get()
+        self._unread.task_done()
+        return message
 
     async def close(self, code: int) -> None:
         try:
@@ -84,6 +91,15 @@ class Connection:
                     await self._socket.close(code)
         finally:
             self._writer.cancel()
+            self._reader.cancel()
+
+    async def _read(self) -> None:
+        while (message := await self._socket.receive())["type"] != "websocket.disconnect":
+            data = message.get("bytes") or (message.get("text") or "").encode()
+            await self._unread.put(data)
+            if len(data) > SMALL_EVENT_BYTES:
+                await self._unread.join()
+        await self._unread.put(None)
 
     async def _write(self) -> None:
         while True:

@@ -17,21 +17,23 @@ from despina_frontend.api.realtime.responder import EndedTurn, Responder
 from despina_frontend.api.realtime.schema import ServerVad, Transcription, TurnDetection
 from despina_frontend.api.realtime.state import SessionState
 from despina_frontend.api.realtime.transcripts import Transcriber, Transcript, sounds_finished
-from despina_frontend.api.realtime.turns import DEFAULT_VAD, FRAME_MS, MAX_BUFFER_MS, AudioBuffer, Endpointer
+from despina_frontend.api.realtime.turns import DEFAULT_VAD, FRAME_MS, MAX_BUFFER_MS, PAUSE_MS, AudioBuffer, Endpointer
 from despina_wire.errors import RequestError
-from despina_wire.events import Failed
 from despina_wire.packing import Blob
 from despina_wire.turn import END_OF_TURN_SAMPLES, EndOfTurn, EndOfTurnRequest, VadRequest, VoiceActivity
 
 _MIN_COMMIT_MS = 100
 _MIN_FRAMES = 2
 """In one call to the VAD. A call costs far more than a frame."""
+_MAX_UNCHECKED_MS = 2_000
 _IDLE_BUFFER_MS = 30_000
 """What turn detection keeps while nobody speaks, for a client that commits by hand."""
 _MAX_TRANSCRIBING = 4
 """Turns. A client that sends faster than that is made to wait."""
 _KEPT_PARTS_MS = ((6_000, 300), (20_000, 0))
 """A part of a turn that is this long, before a pause that is this long, is not transcribed again."""
+_SMART_TURN_PAUSE_MS = 200
+"""It expects this much silence. With less, few turns sound finished to it, and with more, nearly all."""
 _NO_SPEECH = "(The user says nothing.)"
 _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
@@ -64,7 +66,11 @@ class Listener:
     def is_busy(self) -> bool:
         return self._turn is not None or not all(task.done() for task in self._reports)
 
-    async def append(self, data: bytes) -> None:
+    @property
+    def is_far_behind(self) -> bool:
+        return self.buffer.end_ms - self.buffer.checked_ms > _MAX_UNCHECKED_MS
+
+    def append(self, data: bytes) -> None:
         state, settings = self._state, self._state.settings.audio.input
         state.models.require_hearing("audio")
         if len(self.buffer) / BYTES_PER_MS + 1000 * len(data) / bytes_per_second(settings.format) > MAX_BUFFER_MS:
@@ -73,9 +79,7 @@ class Listener:
         if self._decoder.format != settings.format:
             self._decoder = Decoder(settings.format)
         self.buffer.append(self._decoder.decode(data))
-        if settings.turn_detection:
-            await self._detect(settings.turn_detection)
-        else:
+        if not settings.turn_detection:
             self.buffer.checked_ms = self._quiet_since_ms = self.buffer.end_ms
 
     async def commit(self) -> None:
@@ -110,14 +114,17 @@ class Listener:
         """Tell the client of an item's transcripts, as they come."""
         self._reports = [task for task in self._reports if not task.done()]
         for index, file in item.files.items():
-            if isinstance(file, Recording):
+            if isinstance(file, Recording) and file.transcript:
                 work = self._report(item, index, file.transcript, len(file.pcm) / BYTES_PER_MS / 1000)
                 self._reports.append(self._state.tasks.start(work))
         if len(self._reports) > _MAX_TRANSCRIBING:
             await asyncio.wait(self._reports[:-_MAX_TRANSCRIBING])
 
-    async def _detect(self, rules: TurnDetection) -> None:
+    async def detect(self) -> None:
+        """Act on the audio that has been appended."""
         buffer = self.buffer
+        if (rules := self._state.settings.audio.input.turn_detection) is None:
+            return
         while frames := buffer.unchecked_frames(_MIN_FRAMES):
             if (probabilities := await self._speech_probabilities(frames)) is None:
                 return
@@ -140,11 +147,11 @@ class Listener:
                 raise RequestError("No model for turn detection is served.", "session.audio.input.turn_detection")
             request = VadRequest(audio=Blob(frames), state=self._vad_state)
             activity = await ask(state.gateway, state.models.vad, request, VoiceActivity)
-        except RequestError:
-            was_down, self._is_vad_down = self._is_vad_down, True
-            if was_down:
-                return None
-            raise
+        except RequestError as error:
+            if not self._is_vad_down:
+                state.connection.emit_error(error.event)
+            self._is_vad_down = True
+            return None
         self._vad_state, self._is_vad_down = activity.state, False
         return activity.probabilities
 
@@ -202,6 +209,8 @@ class Listener:
             pause_ms = self._endpointer.last_pause_ms
             length_ms = self.buffer.checked_ms - turn.start_ms - transcriber.num_kept_bytes // BYTES_PER_MS
             if any(length_ms >= part and pause_ms >= pause for part, pause in _KEPT_PARTS_MS):
+                end_ms = self.buffer.checked_ms - FRAME_MS - pause_ms + PAUSE_MS
+                transcriber.transcribe(self.buffer.read(turn.start_ms, end_ms))  # As a rule it has begun already.
                 transcriber.keep()
             else:
                 transcriber.discard()
@@ -209,12 +218,14 @@ class Listener:
     async def _sounds_finished(self, turn: _Turn) -> bool:
         """By Smart Turn if it is served, and else by the transcript."""
         state = self._state
-        pcm = self.buffer.read(turn.start_ms, self.buffer.checked_ms - self._endpointer.surplus_ms)
+        now_ms, endpointer = self.buffer.checked_ms, self._endpointer
         with suppress(RequestError):  # If its stage is down, the next call to the VAD reports that.
             vad = await state.gateway.find("", "turn_detection")  # Its jobs are known once it has loaded.
             if "end_of_turn" in vad.jobs:
+                pcm = self.buffer.read(turn.start_ms, now_ms - endpointer.silence_ms + _SMART_TURN_PAUSE_MS)
                 request = EndOfTurnRequest(audio=Blob(pcm[-2 * END_OF_TURN_SAMPLES :]))
                 return (await ask(state.gateway, vad, request, EndOfTurn)).probability > 0.5
+        pcm = self.buffer.read(turn.start_ms, now_ms - endpointer.surplus_ms)
         return not turn.transcriber or sounds_finished((await turn.transcriber.transcribe(pcm)).text)
 
     async def _check_idle(self, timeout_ms: int, create_response: bool) -> None:
@@ -274,9 +285,9 @@ class Listener:
         if self._state.settings.audio.input.transcription:
             self._state.connection.emit(f"{_TRANSCRIPTION}.delta", item_id=item_id, content_index=index, delta=text)
 
-    async def _report(self, item: Item, index: int, task: asyncio.Task[Transcript] | None, seconds: float) -> None:
+    async def _report(self, item: Item, index: int, task: asyncio.Task[Transcript], seconds: float) -> None:
         state = self._state
-        result = await task if task else Transcript(failure=Failed(400, "No model for transcription is served."))
+        result = await task
         if not result.failure:
             item.body["content"][index]["transcript"] = result.text
         if not state.settings.audio.input.transcription:

@@ -35,7 +35,11 @@ class Models:
 
     @property
     def can_hear(self) -> bool:
-        return self.hears_natively or self.asr is not None
+        return self.asr is not None
+
+    @property
+    def chat_id(self) -> str:
+        return self.chat.id if self.chat else ""
 
     def require_speech(self, param: str) -> None:
         if not self.can_speak:
@@ -53,9 +57,9 @@ async def find_models(gateway: Gateway, settings: SessionSettings) -> Models:
         chat = await gateway.find(chat_name, "chat")
     asr_name = await _served_name(gateway, (settings.audio.input.transcription or Transcription()).model)
     if asr_name or not chat:
-        asr: ServedModel | None = await gateway.find(asr_name, "transcription")
+        asr: ServedModel | None = await gateway.find_transcriber(asr_name)
     else:
-        asr = await _first(gateway, "transcription")
+        asr = await _first(gateway, "transcription") or await _first(gateway, "audio")
     can_speak = chat is not None and bool("voice" in chat.jobs or await _first(gateway, "speech"))
     return Models(chat_name, chat, asr, await _first(gateway, "turn_detection"), can_speak)
 
@@ -69,7 +73,6 @@ async def first_settings(gateway: Gateway, changes: Body) -> tuple[SessionSettin
         "transcription": None if models.chat or not models.asr else {"model": models.asr.id},
     }
     defaults = {
-        "model": models.chat.id if models.chat else "",
         "output_modalities": ["audio" if models.can_speak else "text"],
         "audio": {"input": audio_input},
     }

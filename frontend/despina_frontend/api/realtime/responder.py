@@ -146,7 +146,8 @@ class Responder:
         messages = [*await messages_of(self._context(), state.models.hears_natively), Message(role="user", content=".")]
         with suppress(RequestError):  # The response meets the same fault, and reports it.
             model, request = await self._request(ResponseSettings.of(state.settings, {}), messages)
-            await ask(state.gateway, model, replace(request, max_tokens=0), Done)
+            speech = None if "voice" in model.jobs else request.speech  # A talker has nothing to load.
+            await ask(state.gateway, model, replace(request, max_tokens=0, speech=speech), Done)
 
     async def _run_draft(self, items: list[Item]) -> None:
         state = self._state

@@ -102,10 +102,10 @@ class ClientSecret(TypedDict):
 )
 async def create_client_secret(request: Request) -> JSONResponse:
     body = await read_request(request, ClientSecretRequest)
-    settings, _ = await first_settings(gateway_of(request), body.session)
+    settings, models = await first_settings(gateway_of(request), body.session)
     expires_at = int(time.time()) + body.expires_after.seconds
     value = await issue(store_of(request), _own_grant(request, body.session), expires_at)
-    session = {"id": new_id("sess"), **settings.body()}
+    session = {"id": new_id("sess"), **settings.body(models.chat_id)}
     return JSONResponse(ClientSecret(value=value, expires_at=expires_at, session=session))
 
 

@@ -161,11 +161,11 @@ class SessionSettings(ReplySettings):
     def updated(self, changes: Body) -> "SessionSettings":
         return parse(SessionSettings, _merged(self.model_dump(), changes), "session")
 
-    def body(self) -> Body:
+    def body(self, default_model: str) -> Body:
         shown = self.model_dump(exclude_none=True, exclude=set() if self.return_stage_metrics else _UNASKED)
         shown["audio"]["input"] = dict.fromkeys(_NULL_IS_OFF) | shown["audio"]["input"]
         if self.type == "realtime":
-            return shown | {"object": "realtime.session"}
+            return shown | {"object": "realtime.session", "model": self.model or default_model}
         audio = {"input": shown["audio"]["input"]}
         return {"type": self.type, "object": "realtime.transcription_session", "audio": audio, "include": self.include}
 

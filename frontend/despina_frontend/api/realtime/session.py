@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from despina_frontend.api.realtime import schema
 from despina_frontend.api.realtime.audio import Decoder, Encoder, as_base64, bytes_per_second
-from despina_frontend.api.realtime.connection import new_id
+from despina_frontend.api.realtime.connection import SMALL_EVENT_BYTES, new_id
 from despina_frontend.api.realtime.conversation import MAX_NEW_BYTES, Item, Recording
 from despina_frontend.api.realtime.listener import Listener
 from despina_frontend.api.realtime.models import ask, check_settings, find_models
@@ -31,7 +31,6 @@ IDLE_SECONDS = 600
 
 _NORMAL_CLOSURE, _SERVICE_RESTART = 1000, 1012
 _WATCH_SECONDS = 0.25
-_SMALL_EVENT_BYTES = 1 << 17
 _EXPIRED = Failed(408, "The session has lasted as long as this server's --request-timeout.", code="session_expired")
 
 _Result = TypeVar("_Result")
@@ -65,10 +64,10 @@ class Session:
         state = self._state
         state.connection.emit("session.created", session=self._body())
         state.tasks.start(self._load(state.models.vad))
-        watcher = state.tasks.start(self._watch())
+        reader, watcher = state.tasks.start(self._read()), state.tasks.start(self._watch())
         try:
-            await asyncio.wait([state.tasks.start(self._read()), watcher], return_when=asyncio.FIRST_COMPLETED)
-            reason = watcher.result() if watcher.done() else None
+            ended, _ = await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
+            reason = ended.pop().result()
         finally:
             self._responder.discard_draft()
             await state.tasks.close()
@@ -76,7 +75,7 @@ class Session:
             state.connection.emit_error(reason)
         return _SERVICE_RESTART if reason and reason.status == 503 else _NORMAL_CLOSURE
 
-    async def _watch(self) -> Failed:
+    async def _watch(self) -> Failed | None:
         """Returns why the session must end. A drain lets it finish the turn that it is in."""
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
@@ -87,7 +86,7 @@ class Session:
             if self._policy.is_draining and not (self._responder.is_busy or self._listener.is_busy):
                 return unavailable("The server is shutting down; open a new session.").event
 
-    async def _read(self) -> None:
+    async def _read(self) -> Failed | None:
         connection = self._state.connection
         while (message := await connection.receive()) is not None:
             self._active_at, event_id = time.monotonic(), None
@@ -99,15 +98,21 @@ class Session:
                     known = ", ".join(self._handlers)
                     raise RequestError(f"'type' must be one of {known}.", "type", code="invalid_value")
                 kind, handle = self._handlers[event.type]
+                if kind is not schema.AudioAppend:
+                    await self._listener.detect()
                 grows = event.type.endswith((".append", ".create"))
                 resize(self._state.conversation.num_bytes + len(self._listener.buffer) + len(message) * grows)
                 await handle(await _off_loop(len(message), parse, kind, body))
             except Exception as error:
                 connection.emit_error(logged_failure(error), event_id)
+            # Audio that has queued up goes to the VAD in one call, so a session that falls behind catches up.
+            if not connection.has_unread or self._listener.is_far_behind:
+                await self._listener.detect()
+        return None
 
     def _body(self) -> Body:
         expiry = {"expires_at": int(self._expires_at)} if self._expires_at else {}
-        return {"id": self._id, **self._state.settings.body(), **expiry}
+        return {"id": self._id, **self._state.settings.body(self._state.models.chat_id), **expiry}
 
     async def _update(self, event: schema.SessionUpdate) -> None:
         state = self._state
@@ -124,7 +129,7 @@ class Session:
     async def _append(self, event: schema.AudioAppend) -> None:
         if self._listener.buffer.end_ms == 0 and not self._state.models.hears_natively:
             self._state.tasks.start(self._load(self._state.models.asr))
-        await self._listener.append(await _off_loop(len(event.audio), _decode_audio, event.audio, "audio"))
+        self._listener.append(await _off_loop(len(event.audio), _decode_audio, event.audio, "audio"))
 
     async def _load(self, model: ServedModel | None) -> None:
         """Ahead of its first use, which reports any fault."""
@@ -251,4 +256,4 @@ def _decode_audio(text: str, param: str) -> bytes:
 
 async def _off_loop(num_bytes: int, work: Callable[..., _Result], *arguments: object) -> _Result:
     """Work on a large event must not hold up the other sessions' audio."""
-    return await asyncio.to_thread(work, *arguments) if num_bytes > _SMALL_EVENT_BYTES else work(*arguments)
+    return await asyncio.to_thread(work, *arguments) if num_bytes > SMALL_EVENT_BYTES else work(*arguments)

@@ -2,19 +2,22 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from msgspec.structs import asdict
 
 from despina_frontend.api.realtime.audio import as_wav
 from despina_frontend.api.realtime.connection import Tasks
+from despina_frontend.api.transcriptions.by_chat import transcribe_by_chat
+from despina_frontend.api.transcriptions.schema import TranscriptionForm
 from despina_frontend.http.body import Body
 from despina_frontend.triton.gateway import Gateway
 from despina_wire.asr import Transcribed, TranscriptionParams, TranscriptionRequest
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import logged_failure
-from despina_wire.events import Done, Failed, StageReport
+from despina_wire.events import Done, Event, Failed, StageReport
 from despina_wire.packing import Blob
 
 _TRAILS_OFF = re.compile(
@@ -91,8 +94,8 @@ class Transcriber:
         fields = asdict(self._params) | ({"language": earlier.language, "languages": []} if earlier.text else {})
         result = Transcript(logprobs=list(earlier.logprobs), language=earlier.language)
         try:
-            with self._gateway.call(self._model, TranscriptionRequest(**fields, file=Blob(as_wav(pcm)))) as call:
-                async for event in call:
+            async with aclosing(self._events(TranscriptionRequest(**fields, file=Blob(as_wav(pcm))))) as events:
+                async for event in events:
                     if isinstance(event, Transcribed):
                         _add_window(result, event)
                     elif isinstance(event, Done):
@@ -102,6 +105,17 @@ class Transcriber:
         result.delta = result.delta if earlier.text else result.delta.lstrip()
         result.text = earlier.text + result.delta
         return result
+
+    async def _events(self, request: TranscriptionRequest) -> AsyncGenerator[Event, None]:
+        if "transcription" in self._model.jobs:
+            with self._gateway.call(self._model, request) as call:
+                async for event in call:
+                    yield event
+        else:
+            form = TranscriptionForm(file=request.file)
+            async with aclosing(transcribe_by_chat(self._gateway, self._model, form, request, None)) as events:
+                async for event in events:
+                    yield event
 
 
 def _add_window(transcript: Transcript, window: Transcribed) -> None:

@@ -8,13 +8,13 @@ from despina_frontend.api.realtime.schema import SemanticVad, ServerVad, TurnDet
 from despina_wire.turn import FRAME_SAMPLES, MAX_FRAMES
 
 FRAME_MS = 2 * FRAME_SAMPLES // BYTES_PER_MS
+PAUSE_MS = 3 * FRAME_MS
 MAX_BUFFER_MS = 600_000
 MAX_TURN_MS = 300_000
 """With turn detection, a turn ends here even without a pause."""
 
 _ONSET_MS = 3 * FRAME_MS
 """Less is a click or a knock, which must not interrupt an answer."""
-_PAUSE_MS = 3 * FRAME_MS
 _HYSTERESIS = 0.15
 _SEMANTIC_MS = {"high": (200, 2000), "medium": (500, 4000), "auto": (500, 4000), "low": (800, 8000)}
 """The silence that ends a turn which sounds finished, and one which does not."""
@@ -67,12 +67,12 @@ class Endpointer:
 
     @property
     def is_paused(self) -> bool:
-        return self.silence_ms >= _PAUSE_MS
+        return self.silence_ms >= PAUSE_MS
 
     @property
     def surplus_ms(self) -> int:
         """The silence that the models are not given. So what they began at the pause still holds when the turn ends."""
-        return max(0, self.silence_ms - _PAUSE_MS)
+        return max(0, self.silence_ms - PAUSE_MS)
 
     def step(self, probability: float, rules: TurnDetection) -> Change | None:
         threshold = (rules if isinstance(rules, ServerVad) else DEFAULT_VAD).threshold
@@ -100,7 +100,7 @@ class Endpointer:
             return "stopped"
         if self.silence_ms >= shortest and self.is_finished is None:
             return "undecided"
-        return "paused" if self.silence_ms == _PAUSE_MS else None
+        return "paused" if self.silence_ms == PAUSE_MS else None
 
 
 DEFAULT_VAD = ServerVad()

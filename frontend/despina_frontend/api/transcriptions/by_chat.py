@@ -51,7 +51,11 @@ _UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "IDEOGRAPHIC", "FULL
 
 
 async def transcribe_by_chat(
-    gateway: Gateway, model: ServedModel, form: TranscriptionForm, request: TranscriptionRequest, uploads: Uploads
+    gateway: Gateway,
+    model: ServedModel,
+    form: TranscriptionForm,
+    request: TranscriptionRequest,
+    uploads: Uploads | None,
 ) -> AsyncGenerator[Event, None]:
     """The events that Whisper would give, with one segment for each clip."""
     _refuse_timestamps(form, model)
