@@ -71,7 +71,7 @@ def test_beside_a_text_model_it_takes_the_sound_that_names_no_model(tiny, mute_o
     with serving(*folders) as server:
         cards = server.http.get("/v1/models").json()["data"]
         assert cards[1]["jobs"] == ["chat", "completion", "vision", "audio"]
-        deaf, hearing = (card["id"] for card in cards)
+        deaf, hearing = (card["id"] for card in cards[:2])
         assert server.chat().json()["model"] == deaf
         for part, fields in ((babble(1), {}), (Film(2, sound=babble(1)), {"use_audio_in_video": True})):
             assert server.chat(messages=messages_of([part]), **fields).json()["model"] == hearing

@@ -57,8 +57,10 @@ def steps_of(repository):
     return {model.ensemble: model.cancel_at for model in repository.served_models()}
 
 
-def test_the_released_repository_is_left_as_it_is(folder, caplog):
-    assert adapted(folder).entries == Repository(folder).entries and not caplog.records
+def test_the_released_repository_only_gains_a_turn_detector(folder, caplog):
+    entries = adapted(folder).entries
+    del entries["turn_detection"], entries["detect_turn"]
+    assert entries == Repository(folder).entries and not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -79,7 +81,7 @@ def test_the_vision_model_inherits_a_stage_in_the_same_place(folder, chat, visio
     set_steps(folder, "chat", chat)
     repository = adapted(folder)
     assert steps_of(repository)["vision"] == vision.split()
-    assert [model.id for model in repository.served_models()] == [m.id for m in Repository(RELEASED).served_models()]
+    assert [model.id for model in repository.served_models()] == [m.id for m in adapted(RELEASED).served_models()]
     joined = repository.entries[repository.join(["transcription", "vision", "speech"])]
     assert joined.steps == ["hear", *vision.split(), "speak"]
 

@@ -57,7 +57,9 @@ def hear(server, sound):
 
 
 def test_only_chat_loads_at_the_start(many):
-    waiting = dict.fromkeys([MINILM, TINY_WHISPER, "voices", "vlm", "SimianLuo/LCM_Dreamshaper_v7"], "unloaded")
+    waiting = dict.fromkeys(
+        [MINILM, TINY_WHISPER, "voices", "vlm", "SimianLuo/LCM_Dreamshaper_v7", "silero-vad"], "unloaded"
+    )
     assert many.first_states == {SMALL: "loaded"} | waiting
     assert len(many.client.embeddings.create(model="text-embedding-3-small", input="Hi").data[0].embedding) == 384
     assert states(many)[MINILM] == "loaded"

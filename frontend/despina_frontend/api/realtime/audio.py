@@ -66,7 +66,7 @@ def as_wav(pcm: bytes) -> bytes:
 
 def _open_codec(audio_format: AudioFormat, mode: str) -> av.AudioCodecContext:
     codec: av.AudioCodecContext = av.CodecContext.create(_CODECS[audio_format.type], mode)  # type: ignore[call-overload]
-    codec.sample_rate, codec.layout, codec.format = audio_format.sample_rate, "mono", "s16"  # type: ignore[assignment]
+    codec.sample_rate, codec.layout, codec.format = audio_format.sample_rate, "mono", "s16"
     return codec
 
 

@@ -251,7 +251,9 @@ def _item_schema(given: JsonObject) -> type[Schema]:
     kind = given.get("type")
     if str(kind).startswith("mcp_"):
         raise unsupported_field("calling MCP servers", "type")
-    return {"function_call": FunctionCallItem, "function_call_output": FunctionOutputItem}.get(str(kind), MessageItem)
+    if kind == "function_call":
+        return FunctionCallItem
+    return FunctionOutputItem if kind == "function_call_output" else MessageItem
 
 
 NewItem = MessageItem | FunctionCallItem | FunctionOutputItem

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from despina_frontend.api.realtime.audio import as_wav
 from despina_frontend.api.realtime.connection import Tasks
@@ -91,7 +91,8 @@ class Transcriber:
         if earlier.failure:
             return Transcript(failure=earlier.failure)
         # A last part may be one word, from which a language is easily mistaken.
-        fields = asdict(self._params) | ({"language": earlier.language, "languages": []} if earlier.text else {})
+        is_known = earlier.text and earlier.language
+        fields = asdict(replace(self._params, language=earlier.language, languages=[]) if is_known else self._params)
         result = Transcript(logprobs=list(earlier.logprobs), language=earlier.language)
         try:
             async with aclosing(self._events(TranscriptionRequest(**fields, file=Blob(as_wav(pcm))))) as events:
@@ -112,7 +113,7 @@ class Transcriber:
                 async for event in call:
                     yield event
         else:
-            form = TranscriptionForm(file=request.file)
+            form = TranscriptionForm(file=request.file, hotwords=[])
             async with aclosing(transcribe_by_chat(self._gateway, self._model, form, request, None)) as events:
                 async for event in events:
                     yield event
