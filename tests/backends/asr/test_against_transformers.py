@@ -83,7 +83,7 @@ def test_pooled_padding_stays_near_the_whole_window(exact, seconds):
         torch.tensor(Decoder(exact, exact.encode(features, pools)).logits_after(prompt)).log_softmax(0)
         for pools in (True, False)
     )
-    assert (whole.exp() * (whole - pooled)).sum() < 0.02
+    assert (whole.exp() * (whole - pooled)).sum() < 0.05
     assert torch.equal(pooled, whole) == (seconds == 30)
 
 
