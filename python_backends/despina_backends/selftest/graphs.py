@@ -18,7 +18,11 @@ from despina_backends.embedding.kind import embedder_spec
 from despina_backends.llm.loading import load_runner
 from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.runners.device.loading import DeviceLoader
+from despina_backends.llm.runners.device.trial import decode
 from despina_backends.omni.audio.spec import audio_encoder_spec
+from despina_backends.omni.talker.loading import Decoder as TalkerDecoder
+from despina_backends.omni.talker.loading import open_decoders
+from despina_backends.omni.talker.spec import TalkOptions
 from despina_backends.omni.vocoder.spec import vocoder_specs
 from despina_backends.runtime.exports import REFERENCE_FILE, Export, thinned
 from despina_backends.runtime.graph import open_graph
@@ -103,10 +107,26 @@ def embedder(target: Target) -> Comparison:
 
 
 def omni(target: Target) -> Comparison:
-    """Its other networks are decoders, and a vision encoder."""
+    """Its thinker and its vision encoder are like any other model's."""
     checkpoint = Checkpoint(write_tiny_omni(_OMNI_FAMILIES[target.path], target.folder))
     specs = [audio_encoder_spec(checkpoint), *vocoder_specs(checkpoint)]
     return compare_graphs(target, specs, "a pass of the audio encoder, and one of the vocoder")
+
+
+def talker(target: Target) -> Comparison:
+    write_tiny_omni(_OMNI_FAMILIES[target.path.replace("talker", "omni")], target.folder)
+    exact, own = (
+        open_decoders(TalkOptions(**options, context_length=CONTEXT_LENGTH, max_sequences=NUM_SEQUENCES))
+        for options in (target.reference_options, target.options)
+    )
+
+    def run(decoders: list[TalkerDecoder]) -> Arrays:
+        logits: Arrays = []
+        for each in decoders:
+            decode(each.runner, [list(range(length)) for length in (2, 15, 40)], 1, logits)
+        return logits
+
+    return compare(target, [each.runs_on for each in own], partial(run, own), run(exact), "a prefill of 3 sequences")
 
 
 def whisper(target: Target) -> Comparison:

@@ -24,6 +24,8 @@ _PATHS = {
     "embeddings": dict.fromkeys(_GRAPHS, "graphs:embedder"),
     "qwen3-omni": dict.fromkeys(_GRAPHS, "graphs:omni"),
     "qwen2.5-omni": dict.fromkeys(_GRAPHS, "graphs:omni"),
+    "qwen3-talker": dict.fromkeys(_GRAPHS, "graphs:talker"),
+    "qwen2.5-talker": dict.fromkeys(_GRAPHS, "graphs:talker"),
     "stable-diffusion": dict.fromkeys((*_GRAPHS, "torch"), "images:picture"),
     "flux": {"torch": "images:picture"},
 }

@@ -22,7 +22,7 @@ from support.servers import DESPINA, ROOT
 
 PAGE = (ROOT / "docs/triton.md").read_text()
 ROOTS = [Sampling, Request, EmbeddingRequest, TranscriptionRequest, UploadRequest, SpeechRequest, VoicesRequest]
-BETWEEN_STAGES = {"SpokenReply", "TalkerPrompt", "SpokenTokens", "Codes", "PromptRewrite", "RewriteResult"}
+BETWEEN_STAGES = {"SpokenReply", "TalkerPrompt", "Tile", "SpokenTokens", "Codes", "PromptRewrite", "RewriteResult"}
 
 
 def records_in(kind):

@@ -51,10 +51,11 @@ def test_a_copied_folder_goes_by_its_own_name(folder):
 def test_a_missing_ensemble_is_made_like_the_built_in_one(kind):
     shipped, bare = Repository(default_repository()), Repository(default_repository())
     bare.entries.clear()
-    made, own = bare.template_for(kind), shipped.entries[kind.name]
-    assert (made.steps, made.get("jobs"), made.kind) == (own.steps, own.get("jobs"), kind)
-    for name in [kind.name, *made.steps]:
-        made, own = bare.entries[name].config, shipped.entries[name].config
+    made, own = bare.template_for(kind), shipped.template_for(kind)
+    assert (made.get("jobs"), made.kind) == (own.get("jobs"), kind)
+    assert made.steps == own.steps or kind.voice_stages  # The one shipped `listen` has no suffix.
+    for made_name, own_name in zip([kind.name, *made.steps], [kind.name, *own.steps], strict=True):
+        made, own = bare.entries[made_name].config, shipped.entries[own_name].config
         assert all(tensor in made.input for tensor in own.input) and list(made.output) == list(own.output)
         assert made.model_transaction_policy == own.model_transaction_policy
         assert list(made.instance_group) == list(own.instance_group)

@@ -17,54 +17,52 @@ from despina_backends.omni.talker.families import talker_family
 from despina_backends.omni.talker.predictor import CodePredictor
 from despina_backends.omni.talker.spec import TalkOptions, talker_context, talker_specs
 from despina_backends.runtime.cpu import find_cpu_graph
-from despina_backends.runtime.placement import Placement, place
+from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import GraphSpec
 from despina_wire.base import RunsOn
 
 
-def load_talker(own: TalkOptions) -> TalkerEngine:
-    checkpoint, placement = find_checkpoint(own.checkpoint), place(own)
-    family, specs = talker_family(checkpoint)(checkpoint), talker_specs(checkpoint, own.context_length)
-    shared = {name: value for name, value in structs.asdict(own).items() if name in EngineOptions.__struct_fields__}
-    options, context = (
-        EngineOptions(**shared | {"context_length": None, "draft_tokens": 0}),
-        talker_context(checkpoint, own.context_length),
-    )
-    talker = _open(specs[0], placement, options, structs.replace(options, kv_cache_mb=own.device_cache_mb), context)
-    runs_on, predictor = [talker.report("talk", placement)], None
-    for spec in specs[1:]:
-        options = structs.replace(options, max_sequences=talker.runner.num_slots, prefix_cache_mb=0)
-        opened = _open(spec, placement := place(own), options, options, PREDICTOR_CONTEXT)
-        predictor = CodePredictor(opened.runner, family.codes)
-        runs_on.append(opened.report("talk.predictor", placement))
-    speakers = json.loads((talker.folder / SPEAKER_IDS_FILE).read_bytes())
-    return TalkerEngine(talker.runner, predictor, family, speakers, talker.options, talker.setup, runs_on)
-
-
 @dataclass(frozen=True)
-class _Decoder:
+class Decoder:
     runner: Runner
     setup: EngineSetup
     options: EngineOptions
     folder: Path
-    device: str
+    runs_on: RunsOn
 
-    def report(self, name: str, placement: Placement) -> RunsOn:
-        return placement.report(name, self.runner.name, self.runner.precision, self.device)
+
+def load_talker(options: TalkOptions) -> TalkerEngine:
+    checkpoint, decoders = find_checkpoint(options.checkpoint), open_decoders(options)
+    family, talker = talker_family(checkpoint)(checkpoint), decoders[0]
+    predictor = CodePredictor(decoders[1].runner, family.codes) if decoders[1:] else None
+    speakers, runs_on = json.loads((talker.folder / SPEAKER_IDS_FILE).read_bytes()), [each.runs_on for each in decoders]
+    return TalkerEngine(talker.runner, predictor, family, speakers, talker.options, talker.setup, runs_on)
+
+
+def open_decoders(own: TalkOptions) -> list[Decoder]:
+    """The talker's, and its code predictor's if it has one."""
+    checkpoint = find_checkpoint(own.checkpoint)
+    spec, *others = talker_specs(checkpoint, own.context_length)
+    shared = {name: value for name, value in structs.asdict(own).items() if name in EngineOptions.__struct_fields__}
+    options = EngineOptions(**shared | {"context_length": None, "draft_tokens": 0})
+    context = talker_context(checkpoint, own.context_length)
+    talker = _open("talk", spec, options, context, own.device_cache_mb)
+    options = structs.replace(options, max_sequences=talker.runner.num_slots, prefix_cache_mb=0)
+    return [talker, *(_open("talk.predictor", each, options, PREDICTOR_CONTEXT) for each in others)]
 
 
 def _open(
-    spec: GraphSpec, placement: Placement, on_host: EngineOptions, on_device: EngineOptions, device_context: int
-) -> _Decoder:
+    name: str, spec: GraphSpec, options: EngineOptions, device_context: int, device_cache_mb: int | None = None
+) -> Decoder:
     """Its export, or else its CPU graph."""
+    placement = place(options)
     if placement.can_run_exports():
         from despina_backends.llm.runners.device.loading import exported_runner  # It imports torch.
 
-        options = on_device.for_device()
-        if (loaded := exported_runner(spec, placement, options, device_context)) and loaded.folder:
-            return _Decoder(
-                loaded.runner, device_setup(loaded.runner, loaded.budget), options, loaded.folder, placement.device
-            )
+        on_device = structs.replace(options, kv_cache_mb=device_cache_mb).for_device()
+        if (loaded := exported_runner(spec, placement, on_device, device_context)) and loaded.folder:
+            runs_on = placement.report(name, loaded.runner.name, loaded.runner.precision)
+            return Decoder(loaded.runner, device_setup(loaded.runner, loaded.budget), on_device, loaded.folder, runs_on)
     graph = find_cpu_graph(spec, placement.cpu_precision)
-    runner = graph_runner(graph, on_host)
-    return _Decoder(runner, host_setup(runner, None, on_host), on_host, graph.folder, "cpu")
+    runner, runs_on = graph_runner(graph, options), placement.report(name, graph.runner, graph.precision, "cpu")
+    return Decoder(runner, host_setup(runner, None, options), options, graph.folder, runs_on)
