@@ -81,4 +81,4 @@ def _positions_within(tile: Tile) -> Floats:
     if tile.is_sound:
         return text_positions(0, tile.num_tokens) + np.float32(tile.moment)
     grid = np.indices((1, tile.rows, tile.columns), np.float32).reshape(3, -1).T
-    return grid + np.array([tile.moment, tile.top, tile.left], np.float32)
+    return np.asarray(grid + np.array([tile.moment, tile.top, tile.left]), np.float32)
