@@ -165,6 +165,12 @@ function stop() {
 
 const ACTIONS = {
   edit: (turn) => composer.edit(turn),
+  togglePlay: (turn) => {
+    const wasPlaying = speaker.turn === turn && speaker.isPlaying;
+    voice?.interrupt();
+    if (wasPlaying) speaker.stop();
+    else speaker.replay(turn);
+  },
   reuse: (file) => {
     composer.set({ text: "", files: [file] });
     byId("text").focus();

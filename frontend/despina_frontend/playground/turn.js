@@ -39,7 +39,7 @@ export class TurnView {
   #reasoning = element("details", { className: "reasoning" }, element("summary", {}, "Reasoning"), this.#thought);
   #wasThinking = false;
 
-  /** `actions` has `edit(turn)`, `regenerate()`, `answerCalls()` and `reuse(file)`. */
+  /** `actions` has `edit(turn)`, `regenerate()`, `answerCalls()`, `togglePlay(turn)` and `reuse(file)`. */
   constructor(turn, actions) {
     Object.assign(this, { turn, actions });
     const part = (className) => (this.#parts[className] = element("div", { className }));
@@ -87,10 +87,9 @@ export class TurnView {
 
   #replyActions(canRetry) {
     const { turn, actions } = this;
-    const togglePlay = () => (speaker.turn === turn && speaker.isPlaying ? speaker.stop() : speaker.replay(turn));
     const images = turn.files.filter((file) => kindOf(file) === "image");
     return [
-      turn.speech && iconButton("play", "Play", togglePlay),
+      turn.speech && iconButton("play", "Play", () => actions.togglePlay(turn)),
       ...[...turn.files, turn.speech].filter(Boolean).map(saveLink),
       ...images.map((file) => iconButton("edit", "Edit the image", () => actions.reuse(file))),
       canRetry && turn.status !== "failed" && iconButton("again", "Regenerate", actions.regenerate),
