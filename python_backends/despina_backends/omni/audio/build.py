@@ -17,8 +17,7 @@ import numpy as np
 from transformers import AutoConfig
 
 from despina_backends.core.checkpoint import Checkpoint
-from despina_backends.omni.audio.engine import AudioEncoderShape
-from despina_backends.omni.audio.families import AudioWindows, audio_windows
+from despina_backends.omni.audio.families import AudioEncoderShape, AudioWindows, audio_windows
 from despina_backends.runtime.emit.matmul import MatMul, matmul_for
 from despina_backends.runtime.emit.standard import finish_export, write_standard_graph
 from despina_backends.runtime.emit.torch_io import Weights
@@ -100,7 +99,7 @@ class AudioEncoderEmitter(EncoderEmitter[AudioArchitecture]):
 
 def _sinusoids(length: int, width: int) -> Floats:
     angles = np.outer(np.arange(length), _MAX_TIMESCALE ** -np.linspace(0, 1, width // 2))
-    return np.concatenate([np.sin(angles), np.cos(angles)], axis=1).astype(np.float32)
+    return np.asarray(np.concatenate([np.sin(angles), np.cos(angles)], axis=1), np.float32)
 
 
 class AudioEncoderBuilder:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import msgspec
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ from despina_backends.asr.features import mel_filters
 from despina_backends.core.cache import content_key
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.llm.task import Task
-from despina_backends.omni.audio.families import MIN_SAMPLES, audio_windows
+from despina_backends.omni.audio.families import MIN_SAMPLES, AudioEncoderShape, audio_windows
 from despina_backends.omni.audio.spec import ListenOptions, audio_encoder_spec
 from despina_backends.omni.audio.task import ListenTask
 from despina_backends.runtime.graph import open_graph
@@ -26,12 +25,6 @@ Window = dict[str, NDArray[Any]]
 """The encoder's inputs."""
 
 _SAMPLE_BYTES = 4
-
-
-class AudioEncoderShape(msgspec.Struct, frozen=True):
-    num_mels: int
-    width: int
-    """Of the decoder's embeddings. Those of an image may go on with DeepStack's, where a sound's have zeros."""
 
 
 class AudioEncoder:

@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +17,12 @@ from despina_backends.media.audio import MAX_SECONDS, SAMPLE_RATE, Samples
 
 MIN_SAMPLES = 3 * FRAME_SAMPLES
 """A shorter sound would make no token, so silence is added to it."""
+
+
+class AudioEncoderShape(msgspec.Struct, frozen=True):
+    num_mels: int
+    width: int
+    """Of the decoder's embeddings. Those of an image may go on with DeepStack's, where a sound's have zeros."""
 
 
 class AudioWindows(ABC):
