@@ -17,6 +17,8 @@ Function = Callable[[Inputs], list[Tensor]]
 
 MAX_REPLAYED_ROWS = 256
 _MAX_GRAPHS = 256
+_STEPS_UNTIL_RETRY = 1000
+"""After a recording ran out of memory. Each try costs two passes, and there may be room later."""
 
 
 class CudaRecorder:
@@ -62,6 +64,8 @@ class CapturedGraphs:
         self._results: list[Tensor] = []
         """Every graph writes to their first rows."""
         self._graphs: dict[Hashable, tuple[Inputs, Work, Function]] = {}
+        self._waits: dict[Hashable, int] = {}
+        """How many more of its steps go by before a key is recorded again."""
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -73,15 +77,19 @@ class CapturedGraphs:
     def run(self, key: Hashable, make: Callable[[], Function], inputs: Inputs, num_rows: int) -> list[Tensor] | None:
         """The caller owns `num_rows` of the first result. The others hold only until the next run.
 
-        `None` means that the key has no graph, and can get none.
+        `None` means that the key has no graph, and can get none now.
         """
         if not self._recorder or (key not in self._graphs and len(self._graphs) >= _MAX_GRAPHS):
+            return None
+        if self._waits.get(key):
+            self._waits[key] -= 1
             return None
         if key not in self._graphs:
             try:
                 self._graphs[key] = self._record(self._recorder, make(), inputs)
             except torch.OutOfMemoryError:
-                return None  # There may be room for the graph later.
+                self._waits[key] = _STEPS_UNTIL_RETRY
+                return None
             except RuntimeError as error:
                 self._recorder, self.why_none = None, f"recording failed: {str(error).splitlines()[0]}"
                 print(f"despina: Going on with no CUDA graphs, since {self.why_none}", file=sys.stderr, flush=True)

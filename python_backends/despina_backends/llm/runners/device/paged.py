@@ -32,6 +32,8 @@ _BUCKET_TOKENS = 32
 """A replayed step is padded to a power of two up to this, and to a multiple of it beyond."""
 _MOST_IMAGE_TOKENS = 1120
 """An image that must be read whole may take a chunk this far beyond its step's budget."""
+_COPIED_EXPERT_BYTES = 256 << 20
+"""The most that one layer of a replayed step may copy. It must fit in a step's working memory."""
 
 UseAdapter = Callable[[LoraRequest | None], None]
 
@@ -92,6 +94,7 @@ class PagedNetwork:
         graphs: CapturedGraphs,
         use_adapter: UseAdapter,
         image_layer_types: Sequence[str],
+        most_replayed: int,
     ) -> None:
         self.precision = next(name for name, dtype in PRECISIONS.items() if dtype == model.module.dtype)
         self.vocab_size, self.embedding_width = vocab_size, model.images.width
@@ -100,7 +103,7 @@ class PagedNetwork:
         self.num_slots, self.context_length = pages.num_slots, pages.context_length
         self.graphs = graphs
         self._model, self._pages, self._use_adapter = model, pages, use_adapter
-        self._image_layer_types = image_layer_types
+        self._image_layer_types, self._most_replayed = image_layer_types, most_replayed
 
     def forward(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Tensor, list[int]]]:
         by_adapter: dict[LoraRequest | None, list[Chunk]] = defaultdict(list)
@@ -112,7 +115,7 @@ class PagedNetwork:
 
     def _forward(self, chunks: list[Chunk], adapter: str) -> tuple[Tensor, list[int]]:
         num_tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        if is_replayed := num_tokens <= MAX_REPLAYED_ROWS and self.graphs.is_on:
+        if is_replayed := num_tokens <= self._most_replayed and self.graphs.is_on:
             num_tokens = min(rounded(num_tokens), num_tokens + -num_tokens % _BUCKET_TOKENS)
         batch = PackedBatch(chunks, self._pages.load_tables(chunks), num_tokens)
         inputs = {"step": torch.from_numpy(batch.rows)}
@@ -176,13 +179,35 @@ def paged_runner(
     max_bytes = max_bytes(layout) if callable(max_bytes) else max_bytes
     pages = DevicePages(layout, max_bytes, num_slots, context_length, model.device, spare_blocks)
     why_no_graphs = f"the model reads a tensor's value in {host_reads[0]}" if host_reads else ""
+    most_replayed = MAX_REPLAYED_ROWS if _groups_experts(model) else most_replayed_tokens(model)
+    why_no_graphs = why_no_graphs or ("" if most_replayed else "its experts are too large to copy for each token")
     graphs = CapturedGraphs(recorder_for(model.device), model.device, why_no_graphs)
-    runner = DeviceRunner(PagedNetwork(packed, vocab_size, pages, graphs, use_adapter, image_layer_types))
+    runner = DeviceRunner(
+        PagedNetwork(packed, vocab_size, pages, graphs, use_adapter, image_layer_types, most_replayed)
+    )
     with _or_as_it_was(model):
         model.set_attn_implementation(IMPLEMENTATION)
         _fuse_norms(model)
         check_runner(runner, expected, max_bytes, TOLERANCES[runner.precision])
     return runner
+
+
+def _groups_experts(model: Any) -> bool:
+    """Whether a recorded step multiplies by its experts where they lie. torch has that kernel for few GPUs."""
+    if model.device.type != "cuda":
+        return True
+    return bool(model.dtype == torch.bfloat16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10))
+
+
+def most_replayed_tokens(model: Any) -> int:
+    """Without that kernel, transformers records a copy of each token's experts. Longer steps run faster unrecorded."""
+    config, most = model.config.get_text_config(), MAX_REPLAYED_ROWS
+    for module in model.modules():
+        if isinstance(stack := getattr(module, "down_proj", None), Tensor) and stack.ndim == 3:
+            chosen = getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None) or 1
+            expert_bytes = sum(each.numel() for each in module.parameters()) * stack.itemsize // len(stack)
+            most = min(most, _COPIED_EXPERT_BYTES // (chosen * expert_bytes))
+    return rounded(most + 1) // 2  # Down to a power of two, so that padding stays within it.
 
 
 @contextmanager
