@@ -70,7 +70,7 @@ class RemoteEngine(Engine[Task]):
 
     def submit(self, task: Task, job: Job) -> None:
         check_task(task, self._model.vocab_size, self._context_length)
-        refuse_unsupported(task)
+        refuse_unsupported(task, self._model)
         constrained, name = constraining_format(task), self._served.name
         if lora := task.sampling.lora:
             name = find_adapter({each: each for each in self._served.adapters}, [lora.name, *lora.other_names])

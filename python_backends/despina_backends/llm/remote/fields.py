@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
+from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.remote.choice import MAX_LISTED_TOKENS, RemoteChoice
 from despina_backends.llm.task import Pictures, Task
 from despina_backends.llm.tokenizer import Vocabulary
@@ -27,8 +28,8 @@ class Grammars:
     """For what follows the reasoning, if a budget may end that."""
 
 
-def refuse_unsupported(task: Task) -> None:
-    sampling = task.sampling
+def refuse_unsupported(task: Task, model: TextModel) -> None:
+    sampling = model.with_defaults(task.sampling)  # The penalty that `repeat_last_n` bounds may be the model's own.
     lacking = {
         "top_n_sigma": sampling.top_n_sigma,
         "repeat_last_n": sampling.repeat_last_n is not None and sampling.repetition_penalty not in (None, 1),

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -122,6 +123,14 @@ def test_the_upstreams_adapters_are_served(upstream):
     assert upstream.bodies[0]["model"] == "tuned"
     with pytest.raises(RequestError, match="'lora_scale' cannot"):
         ask(upstream, lora=Lora(name="tuned", scale=0.5))
+
+
+def test_a_window_on_the_models_own_penalty_is_refused(upstream, monkeypatch):
+    model = replace(upstream.engine._model, defaults=Sampling(repetition_penalty=1.1))
+    monkeypatch.setattr(upstream.engine, "_model", model)
+    with pytest.raises(RequestError, match="'repeat_last_n' cannot"):
+        ask(upstream, repeat_last_n=8)
+    text_of(ask(upstream, [tokens(2, finish_reason="stop")], repeat_last_n=8, repetition_penalty=1))
 
 
 def test_a_priority_goes_upstream_only_if_it_is_global(upstream, small, tokenizer):
