@@ -135,6 +135,22 @@ def test_the_models_of_one_request_load_together_or_it_is_refused(gpu):
     gpu(16, story)
 
 
+def test_a_refused_request_evicts_none_and_is_served_once_another_program_has_left(gpu):
+    async def story(card):
+        await card.use("chat", "images")
+        card.foreign_gib = 10
+        await card.use("embeddings")
+        for _ in range(2):  # By the last measurement, and then by a new one.
+            with pytest.raises(RequestError, match="together"):
+                await card.use("chat", "images")
+            assert card.loaded == {"images", "embeddings"}
+            card.residency._gpus._measured_at["cuda:0"] -= gpu_sharing._MEASURED_SECONDS
+        card.foreign_gib = 0
+        await card.use("chat", "images")
+
+    gpu(24, story)
+
+
 def test_a_cache_grows_back_when_sequences_wait_and_the_others_are_no_longer_used(gpu, monkeypatch):
     async def story(card):
         await card.use("chat", "images")

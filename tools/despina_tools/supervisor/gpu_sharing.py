@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
@@ -20,6 +20,8 @@ _SHORTEST_TURN, _LONGEST_TURN = 5, 60
 """Within these, a turn lasts twice as long as its load did, so that taking turns is not all loading."""
 _WORTH_GROWING = 1.25
 _POLL_SECONDS = 0.1
+_MEASURED_SECONDS = 10
+"""How long a measurement refuses requests, since another program may give its memory back."""
 
 
 class GpuSharing:
@@ -41,6 +43,7 @@ class GpuSharing:
         self._empty_bytes: dict[str, int] = {}
         """What each GPU had free with none of our models on it."""
         self._capacities: dict[str, int] = {}
+        self._measured_at: dict[str, float] = {}
         self._pool_bytes: dict[str, int] = {}
         self._loaded_at: dict[str, float] = {}
         self._turn_ends_at = 0.0
@@ -57,12 +60,9 @@ class GpuSharing:
 
     def require_room_for_all(self, names: tuple[str, ...]) -> None:
         """Otherwise the models of one request would evict each other for ever."""
-        for device, capacity in self._capacities.items():
-            sizes = [self._store.tenant(name, device).least_bytes for name in names if device in self._store.gpus(name)]
-            if sizes[1:] and sum(sizes) > capacity:
-                models = " and ".join(f"'{self._store.models[name].id}'" for name in names)
-                has = f"{sum(sizes) >> 20} MiB of {device} together, and it has {capacity >> 20} MiB"
-                raise unavailable(f"This request passes {models}, which need {has}; move one with --device.")
+        if shortage := self._shortage(names):
+            models = " and ".join(f"'{self._store.models[name].id}'" for name in names)
+            raise unavailable(f"This request passes {models}, which need {shortage}; move one with --device.")
 
     @asynccontextmanager
     async def room_for(self, model: ServedModel) -> AsyncIterator[bool]:
@@ -126,7 +126,17 @@ class GpuSharing:
             self._compiling.discard(name)
         return True
 
+    def _shortage(self, names: Sequence[str]) -> str:
+        for device, capacity in self._capacities.items():
+            sizes = [self._store.tenant(name, device).least_bytes for name in names if device in self._store.gpus(name)]
+            if sizes[1:] and sum(sizes) > capacity and time.monotonic() - self._measured_at[device] < _MEASURED_SECONDS:
+                return f"{sum(sizes) >> 20} MiB of {device} together, and it has {capacity >> 20} MiB"
+        return ""
+
     async def _clear(self, name: str) -> Plan | None:
+        leases = self._leases.on(name, time.monotonic())
+        if leases and all(self._shortage(lease.ensembles) for lease in leases):
+            return None  # Its requests are about to be refused, so no model leaves for them.
         while any(self._lacks_room_for_now(name, device) for device in self._store.gpus(name)):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         while True:
@@ -190,6 +200,7 @@ class GpuSharing:
             if not (ours := ours + self._compiling_bytes(device)):
                 self._empty_bytes[device] = free
             self._capacities[device] = min(most := self._empty_bytes[device], free + ours)
+            self._measured_at[device] = time.monotonic()
             if size > most:
                 needs = f"'{self._store.models[name].id}' needs about {size >> 20} MiB of {device}"
                 raise SetupError(f"{needs}, which has {most >> 20} MiB for all models.")
