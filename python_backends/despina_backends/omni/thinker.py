@@ -144,7 +144,6 @@ class SpokenRequestState(RequestState):
         speech.unsent += speech.answer.release(delta)
         if delta.finish_reason and position in speech.unsent[-1:]:  # A reply that is cut off says its last word too.
             sequence.token_ids.append(choice.token_ids[-1])
-            sequence.logits_from = len(sequence.token_ids)
 
     def _finish(self, sequence: Sequence) -> None:
         self._speeches[sequence].is_over = True

@@ -82,6 +82,18 @@ class TestEngines:
         run = Speaking(engines, chat("Hello"), {"ignore_eos": True}, max_tokens=2)
         assert len(run.frames()) in (163, 650)  # 13 seconds.
 
+    def test_a_cut_reply_that_is_preempted_before_its_last_word_still_ends(self, engines, monkeypatch):
+        prompt, scheduler = chat("Preempted"), engines.thinker._scheduler
+        expected, schedule = Speaking(engines, prompt, {"max_tokens": 6}, max_tokens=3).frames(), scheduler.schedule
+
+        def preempt_first():  # It resumes from the first run's tokens, which are all in the prefix cache.
+            for sequence in [each for each in scheduler.running if len(each.token_ids) == len(prompt) + 3]:
+                scheduler._preempt(sequence)
+            return schedule()
+
+        monkeypatch.setattr(scheduler, "schedule", preempt_first)
+        assert Speaking(engines, prompt, {"max_tokens": 6}, max_tokens=3).frames() == expected
+
     def test_an_empty_answer_has_no_codes(self, engines):
         run = Speaking(engines, chat("Hello"), logit_bias={IDS["im_end"]: 100})
         assert (run.frames(), run.of(Delta)[-1].finish_reason, run.report.units_out) == ([], "stop", 0)
