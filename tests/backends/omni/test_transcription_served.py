@@ -49,6 +49,15 @@ def test_a_long_recording_comes_clip_by_clip_and_its_silence_is_skipped(omni):
     assert transcribe(omni, samples[3 * RATE : 5 * RATE], response_format="text").text == "\n"
 
 
+def test_tenants_share_no_cached_sound(omni):
+    def num_encoded(tenant):
+        form = {"files": {"file": wav(babble(1, 77))}, "data": {"return_stage_metrics": True}}
+        body = omni.http.post("/v1/audio/transcriptions", headers={"X-Tenant-Id": tenant}, **form).json()
+        return next(each["units_in"] for each in body["metrics"]["stage_metrics"] if each["name"] == "listen")
+
+    assert [num_encoded(tenant) for tenant in "aab"] == [1, 0, 1]
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "remedy"),
     [

@@ -273,9 +273,8 @@ class Listener:
         if state.models.asr is None or (state.models.hears_natively and not asked):
             return None
         params = (asked or Transcription()).to_wire(with_logprobs=bool(state.settings.include))
-        return Transcriber(
-            state.gateway, state.models.asr, params, state.tasks, partial(self._emit_delta, item_id, index)
-        )
+        on_delta = partial(self._emit_delta, item_id, index)
+        return Transcriber(state.gateway, state.models.asr, params, state.cache_salt, state.tasks, on_delta)
 
     def _user_item(self, turn: _Turn, end_ms: int) -> Item:
         pcm = self.buffer.read(turn.start_ms, end_ms)

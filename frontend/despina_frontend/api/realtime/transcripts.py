@@ -52,6 +52,7 @@ class Transcriber:
         gateway: Gateway,
         model: ServedModel,
         params: TranscriptionParams,
+        cache_salt: str,
         tasks: Tasks,
         on_delta: Callable[[str], None],
     ) -> None:
@@ -60,6 +61,7 @@ class Transcriber:
         self._gateway = gateway
         self._model = model
         self._params = params
+        self._cache_salt = cache_salt
         self._tasks = tasks
         self._on_delta = on_delta
         self._kept: asyncio.Task[Transcript] | None = None
@@ -114,7 +116,8 @@ class Transcriber:
                     yield event
         else:
             form = TranscriptionForm(file=request.file, hotwords=[])
-            async with aclosing(transcribe_by_chat(self._gateway, self._model, form, request, None)) as events:
+            events = transcribe_by_chat(self._gateway, self._model, form, request, None, cache_salt=self._cache_salt)
+            async with aclosing(events):
                 async for event in events:
                     yield event
 

@@ -56,10 +56,12 @@ async def transcribe_by_chat(
     form: TranscriptionForm,
     request: TranscriptionRequest,
     uploads: Uploads | None,
+    *,
+    cache_salt: str,
 ) -> AsyncGenerator[Event, None]:
     """The events that Whisper would give, with one segment for each clip."""
     _refuse_timestamps(form, model)
-    transcriber = _ClipTranscriber(gateway, model, request)
+    transcriber = _ClipTranscriber(gateway, model, request, cache_salt)
     with tempfile.SpooledTemporaryFile(_MAX_MEMORY_BYTES) as spool:
         clips = []
         with gateway.call(model, request, stream=True, uploads=uploads) as call:
@@ -85,8 +87,8 @@ async def transcribe_by_chat(
 
 
 class _ClipTranscriber:
-    def __init__(self, gateway: Gateway, model: ServedModel, request: TranscriptionRequest) -> None:
-        self._gateway, self._model, self._request = gateway, model, request
+    def __init__(self, gateway: Gateway, model: ServedModel, request: TranscriptionRequest, cache_salt: str) -> None:
+        self._gateway, self._model, self._request, self._cache_salt = gateway, model, request, cache_salt
         given = [request.language] if request.language else request.languages
         codes = list(dict.fromkeys(_language(each, "language" if request.language else "languages") for each in given))
         self._language = codes[0] if len(codes) == 1 else ""
@@ -113,6 +115,7 @@ class _ClipTranscriber:
             max_tokens=_SPARE_TOKENS + math.ceil(_TOKENS_PER_SECOND * (clip.end - clip.start)),
             logprobs=0 if self._request.with_logprobs else None,
             enable_thinking=False,
+            cache_salt=self._cache_salt,
             names=FieldNames(messages="prompt"),
         )
         return self._gateway.call(self._model, chat)

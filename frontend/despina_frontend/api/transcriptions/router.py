@@ -11,6 +11,7 @@ from starlette.datastructures import UploadFile
 
 from despina_frontend.api.fields import section
 from despina_frontend.api.openapi import describe
+from despina_frontend.api.sampling import CacheFields
 from despina_frontend.api.schema import parse
 from despina_frontend.api.transcriptions.by_chat import transcribe_by_chat
 from despina_frontend.api.transcriptions.schema import LIST_FIELDS, TranscriptionForm, TranslationForm
@@ -72,7 +73,7 @@ def _too_large() -> RequestError:
 
 
 def _respond(request: Request, body: TranscriptionForm) -> Response:
-    bodies = _transcribe(gateway_of(request), body)
+    bodies = _transcribe(gateway_of(request), body, CacheFields().cache_partition(request.headers))
     if body.response_format in TEXT_MEDIA_TYPES and not body.stream:
         return FileDelivery(_texts(bodies), f"{TEXT_MEDIA_TYPES[body.response_format]}; charset=utf-8")
     return Delivery(bodies, body.stream)
@@ -84,14 +85,17 @@ async def _texts(bodies: AsyncGenerator[Body, None]) -> AsyncGenerator[bytes, No
             yield body["text"].encode()
 
 
-async def _transcribe(gateway: Gateway, body: TranscriptionForm) -> AsyncGenerator[Body, None]:
+async def _transcribe(gateway: Gateway, body: TranscriptionForm, cache_salt: str) -> AsyncGenerator[Body, None]:
     """A stream's events, or the one body that they fold into."""
     transcript = Transcript(body)
     with closing(body.file.file):
         model = await gateway.find_transcriber(body.model)
         request, uploads = await _split_upload(body.file, body.to_wire())
-        transcribe = _whisper_events if "transcription" in model.jobs else transcribe_by_chat
-        async with aclosing(transcribe(gateway, model, body, request, uploads)) as events:
+        if "transcription" in model.jobs:
+            events = _whisper_events(gateway, model, body, request, uploads)
+        else:
+            events = transcribe_by_chat(gateway, model, body, request, uploads, cache_salt=cache_salt)
+        async with aclosing(events):
             async for event in events:
                 deltas = transcript.add(event) if isinstance(event, Transcribed) else []
                 if body.stream:
