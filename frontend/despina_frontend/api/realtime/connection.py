@@ -57,7 +57,8 @@ class Connection:
         self._has_room = asyncio.Event()
         self._has_room.set()
         self._writer = asyncio.create_task(self._write())
-        self._unread: asyncio.Queue[bytes | None] = asyncio.Queue(_MAX_UNREAD_EVENTS)
+        self._unread: asyncio.Queue[bytes] = asyncio.Queue(_MAX_UNREAD_EVENTS)
+        self._is_gone = asyncio.Event()
         self._reader = asyncio.create_task(self._read())
 
     @property
@@ -76,8 +77,11 @@ class Connection:
         """Whatever makes events waits here between two steps, which bounds what a slow reader leaves unsent."""
         await self._has_room.wait()
 
-    async def receive(self) -> bytes | None:
-        """The next message, or None once the client has gone."""
+    async def wait_until_gone(self) -> None:
+        """Returns once the client has gone, even if some of its messages are unread."""
+        await self._is_gone.wait()
+
+    async def receive(self) -> bytes:
         await self.wait_for_room()
         message = await self._unread.get()
         self._unread.task_done()
@@ -99,13 +103,15 @@ class Connection:
             await self._unread.put(data)
             if len(data) > SMALL_EVENT_BYTES:
                 await self._unread.join()
-        await self._unread.put(None)
+        self._is_gone.set()
 
     async def _write(self) -> None:
         while True:
             event = await self._unsent.get()
-            with suppress(WebSocketDisconnect, RuntimeError):  # `receive` learns of it too, and ends the session.
+            try:
                 await self._socket.send_text(event.decode())
+            except (WebSocketDisconnect, RuntimeError):  # `_read` cannot learn of it while its queue is full.
+                self._is_gone.set()
             self._count(-len(event))
             self._unsent.task_done()
 

@@ -60,7 +60,7 @@ class Listener:
         self._speech_ended_at = 0.0
         self._quiet_since_ms = 0
         self._arrivals = (0.0, 0)
-        """A time on the monotonic clock, and how much audio had come by then. It is taken when a turn ends."""
+        """When the audio began or a turn last ended, on the monotonic clock, and how much had come by then."""
 
     @property
     def is_busy(self) -> bool:
@@ -78,6 +78,8 @@ class Listener:
             raise RequestError(message, "audio", status=413, code="input_audio_buffer_full")
         if self._decoder.format != settings.format:
             self._decoder = Decoder(settings.format)
+        if self.buffer.end_ms == 0:
+            self._arrivals = time.monotonic(), 0
         self.buffer.append(self._decoder.decode(data))
         if not settings.turn_detection:
             self.buffer.checked_ms = self._quiet_since_ms = self.buffer.end_ms
@@ -183,24 +185,15 @@ class Listener:
             "input_audio_buffer.speech_started", item_id=turn.item_id, audio_start_ms=turn.start_ms
         )
         if rules.interrupt_response:
-            self._interrupt()
+            self._responder.interrupt(self._is_live())
         if self._state.models.chat:
             self._responder.prefill()
 
-    def _interrupt(self) -> None:
-        """Keep what the user can have heard, for a client that does not say so itself.
-
-        An answer that was sent whole is only cut if audio has been coming at the pace of a microphone. A program
-        that sends recordings plays nothing, and has read all of it.
-        """
-        response, was_active = self._responder.latest, self._responder.active is not None
-        self._responder.interrupt()
+    def _is_live(self) -> bool:
+        """Whether audio has been coming at the pace of a microphone."""
         since, since_ms = self._arrivals
         elapsed_ms = (time.monotonic() - since) * 1000
-        is_live = abs(self.buffer.end_ms - since_ms - elapsed_ms) < elapsed_ms / 4
-        conversation, message = self._state.conversation, response and response.message
-        if response and message and message in conversation.items and response.unplayed_ms and (was_active or is_live):
-            conversation.truncate(message, response.played_ms)
+        return abs(self.buffer.end_ms - since_ms - elapsed_ms) < elapsed_ms / 4
 
     def _resume(self, turn: _Turn) -> None:
         self._responder.discard_draft()
@@ -229,8 +222,8 @@ class Listener:
         return not turn.transcriber or sounds_finished((await turn.transcriber.transcribe(pcm)).text)
 
     async def _check_idle(self, timeout_ms: int, create_response: bool) -> None:
-        now_ms, latest = self.buffer.checked_ms, self._responder.latest
-        if self._responder.is_busy or (latest and latest.unplayed_ms > 0):
+        now_ms = self.buffer.checked_ms
+        if self._responder.is_busy or self._responder.unplayed_ms():
             self._quiet_since_ms = now_ms
         elif now_ms - self._quiet_since_ms >= timeout_ms:
             item = _item_of(new_id("item"), None)

@@ -39,12 +39,17 @@ class EndedTurn:
 
 class Responder:
     def __init__(self, state: SessionState) -> None:
-        self.latest: Response | None = None
-        """The conversation's newest response, which the client may still be playing."""
+        self._latest: Response | None = None
+        self._playing: list[Response] = []
+        """The conversation's responses that the client may still be playing, in order."""
         self._state = state
         self._open: dict[Response, EndedTurn | None] = {}
         self._due: asyncio.Task[None] | None = None
         """Starts the response to a turn, once that has a transcript."""
+        self._unanswered: list[Item] = []
+        """The turns that have ended since a response last began."""
+        self._interrupted: ResponseSettings | None = None
+        """Those of the response that speech has cancelled, until it is known whether that was only noise."""
         self._drafting: asyncio.Task[None] | None = None
         self._draft: tuple[ServedModel, ChatRequest, Call] | None = None
         self._prefill: asyncio.Task[None] | None = None
@@ -55,26 +60,40 @@ class Responder:
 
     @property
     def active(self) -> Response | None:
-        return self.latest if self.latest in self._open else None
+        return self._latest if self._latest in self._open else None
 
-    def create(self, settings: ResponseSettings, items: list[Item] | None, turn: EndedTurn | None = None) -> None:
+    @property
+    def num_bytes(self) -> int:
+        return sum(response.num_bytes for response in self._open)
+
+    def unplayed_ms(self) -> float:
+        return max((response.unplayed_ms for response in self._playing), default=0.0)
+
+    def create(
+        self, settings: ResponseSettings, items: list[Item] | None, turn: EndedTurn | None = None
+    ) -> asyncio.Task[None]:
         """Respond to `items`, or else to the conversation as it is now."""
         state = self._state
-        if settings.conversation == "auto":
-            if self.active:
-                message = f"The response {self.active.id} is in progress; wait for it, or cancel it."
-                raise RequestError(message, code="conversation_already_has_active_response")
-            self._drop_due()
+        if settings.conversation == "auto" and self.active:
+            message = f"The response {self.active.id} is in progress; wait for it, or cancel it."
+            raise RequestError(message, code="conversation_already_has_active_response")
         if len(self._open) >= MAX_RESPONSES:
             raise busy(f"A session has at most {MAX_RESPONSES} responses at once")
-        response = Response(state.connection, state.conversation, settings)
+        response = Response(state.connection, state.conversation, settings, self.unplayed_ms)
+        response.num_bytes += sum(item.num_bytes for item in items or ())
         self._open[response] = turn
         if response.is_in_conversation:
-            self.latest = response
+            self._forget_turns()
+            # A client that has cancelled an answer does not play the rest of it before the next.
+            self._playing = [*(each for each in self._playing if each.unplayed_ms and each.done), response]
+            self._latest = response
         response.task = state.tasks.start(self._run(response, self._context() if items is None else items))
+        return response.task
 
     def respond_to(self, turn: EndedTurn) -> None:
         self._drop_due()
+        items = self._state.conversation.items
+        self._unanswered = [item for item in (*self._unanswered, turn.item) if item in items]
         self._due = self._state.tasks.start(self._respond_when_ready(turn))
 
     def cancel(self, response_id: str | None) -> None:
@@ -82,16 +101,28 @@ class Responder:
         if response:
             self._end(response, "client_cancelled")
         elif self._due and not response_id:
-            self._drop_due()
+            self._forget_turns()
             self.discard_draft()
         else:
             raise RequestError("There is no response in progress to cancel.", code="response_cancel_not_active")
 
-    def interrupt(self) -> None:
+    def interrupt(self, is_live: bool) -> None:
+        """Keep what the user can have heard, for a client that does not say so itself.
+
+        An answer that was sent whole is only cut if `is_live`: audio has been coming at the pace of a microphone.
+        A program that sends recordings plays nothing, and has read all of it.
+        """
+        active, conversation = self.active, self._state.conversation
         self._drop_due()
         self.discard_draft()
-        if self.active:
-            self._end(self.active, "turn_detected")
+        if active:
+            self._end(active, "turn_detected")
+            self._interrupted = active.settings if active.settings.input is None else None
+        for response in self._playing:
+            message = response.message
+            if message and message in conversation.items and response.unplayed_ms and (is_live or response is active):
+                conversation.truncate(message, response.played_ms)
+        self._playing = []
 
     def prefill(self) -> None:
         """While the user speaks, load the models, and put the conversation so far in the prefix cache."""
@@ -119,16 +150,23 @@ class Responder:
             self._due.cancel()
         self._due = None
 
+    def _forget_turns(self) -> None:
+        self._drop_due()
+        self._unanswered, self._interrupted = [], None
+
     async def _respond_when_ready(self, turn: EndedTurn) -> None:
-        """A cough or a door has no transcript, and gets no answer."""
-        state = self._state
-        has_content = bool(await messages_of([turn.item], state.models.hears_natively))
+        """A cough has no transcript, and gets no answer. An answer that it stopped unheard is made again."""
+        state, again = self._state, None
+        has_content = bool(await messages_of(self._unanswered, state.models.hears_natively))
+        if self._interrupted and not has_content:
+            messages = await messages_of(self._context(), state.models.hears_natively)
+            again = None if messages and messages[-1].role == "assistant" else self._interrupted
         while has_content and self.active and self.active.task:
             await asyncio.wait([self.active.task])
-        self._due = None
+        self._forget_turns()
         try:
-            if has_content:
-                self.create(ResponseSettings.of(state.settings, {}), None, turn)
+            if has_content or again:
+                self.create(again or ResponseSettings.of(state.settings, {}), None, turn)
             elif failure := _failure_of(turn.item):
                 state.connection.emit_error(failure)
         except RequestError as error:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from despina_frontend.api.realtime.audio import Encoder, as_base64, bytes_per_second
@@ -51,13 +52,25 @@ class _ToolCall:
 class Response:
     """Calls to tools are reported at the end. Their text overtakes the audio of what the model said before them."""
 
-    def __init__(self, connection: Connection, conversation: Conversation, settings: ResponseSettings) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        conversation: Conversation,
+        settings: ResponseSettings,
+        queued_ms: Callable[[], float],
+    ) -> None:
+        """`queued_ms` tells how long the client will still be playing earlier answers."""
         self.id = new_id("resp")
         self.settings = settings
         self.message: Item | None = None
         self.first_audio_at: float | None = None
         self.done: Done | None = None
         self.task: asyncio.Task[None] | None = None
+        self.num_bytes = settings.num_bytes
+        """What it holds beside the conversation."""
+        self._queued_ms = queued_ms
+        self._earlier_ids = {item.id for item in conversation.items}
+        """Its items follow these, and come before any that are added while it is being made."""
         self._connection = connection
         self._conversation = conversation
         self._encoder = Encoder(settings.audio.output.format, SAMPLE_RATE)
@@ -76,10 +89,11 @@ class Response:
     def played_ms(self) -> float:
         """If the client plays the audio as it comes."""
         speech = self.message and self.message.speech
-        return speech.duration_ms - self.unplayed_ms if speech else 0.0
+        return max(0.0, speech.duration_ms - self.unplayed_ms) if speech else 0.0
 
     @property
     def unplayed_ms(self) -> float:
+        """Until its audio ends, with the wait for earlier answers."""
         speech = self.message and self.message.speech
         return max(0.0, self._plays_until - time.monotonic()) * 1000 if speech and not speech.is_truncated else 0.0
 
@@ -130,7 +144,8 @@ class Response:
         message = self.message or self._start_message()
         assert message.speech is not None
         seconds = len(chunk.data) / 2 / SAMPLE_RATE
-        self._plays_until = max(self._plays_until, time.monotonic()) + seconds
+        wait_ms = self._queued_ms() if self.is_in_conversation and not self._plays_until else 0.0
+        self._plays_until = max(self._plays_until, time.monotonic() + wait_ms / 1000) + seconds
         message.speech.add(chunk.transcript, seconds * 1000)
         message.body["content"][0]["transcript"] = message.speech.text
         if chunk.transcript:
@@ -180,7 +195,9 @@ class Response:
         self._output.append(item)
         self._emit_item("added")
         if self.is_in_conversation:
-            self._conversation.add(item)
+            earlier = (each.id for each in reversed(self._conversation.items) if each.id in self._earlier_ids)
+            self._conversation.add(item, next(earlier, "root"))
+            self._earlier_ids.add(item.id)
             self._conversation.announce(item, "added")
         return item
 

@@ -1,5 +1,6 @@
 """The /realtime WebSocket, and /realtime/client_secrets."""
 
+import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 
 from fastapi import APIRouter, Request, WebSocket
 from fastapi.responses import JSONResponse
-from starlette.requests import HTTPConnection
 from typing_extensions import TypedDict
 
 from despina_frontend.api.openapi import describe
@@ -65,7 +65,7 @@ async def open_session(socket: WebSocket) -> None:
         if has_client_secret(socket.scope) and key not in policy.api_keys:
             grant = await redeem(store_of(socket), key, policy.api_keys)
         else:
-            grant = _own_grant(socket, {})
+            grant = Grant(owner_of(socket), CacheFields().cache_partition(socket.headers), {})
     except RequestError as error:
         await socket.send_denial_response(error_response(error.event))
         return
@@ -104,13 +104,11 @@ async def create_client_secret(request: Request) -> JSONResponse:
     body = await read_request(request, ClientSecretRequest)
     settings, models = await first_settings(gateway_of(request), body.session)
     expires_at = int(time.time()) + body.expires_after.seconds
-    value = await issue(store_of(request), _own_grant(request, body.session), expires_at)
+    # With its key's salt, a secret's holder could test guesses at that key's other prompts by `cached_tokens`.
+    grant = Grant(owner_of(request), secrets.token_hex(32), body.session)
+    value = await issue(store_of(request), grant, expires_at)
     session = {"id": new_id("sess"), **settings.body(models.chat_id)}
     return JSONResponse(ClientSecret(value=value, expires_at=expires_at, session=session))
-
-
-def _own_grant(request: HTTPConnection, session: Body) -> Grant:
-    return Grant(owner_of(request), CacheFields().cache_partition(request.headers), session)
 
 
 def _asked_in_url(socket: WebSocket) -> Body:

@@ -2,15 +2,19 @@
 
 from typing import Annotated, Literal, Self
 
+import msgspec
 from pydantic import BeforeValidator, Field, model_validator
 
 from despina_frontend.api.generation import TOOL_NAME_PATTERN, ReasoningEffort, ToolChoiceMode, ToolParameters
 from despina_frontend.api.schema import Count, FieldError, Items, JsonObject, Schema, one_of, parse, unsupported_field
 from despina_frontend.http.body import Body
 from despina_wire.asr import TranscriptionParams
+from despina_wire.errors import RequestError
 from despina_wire.requests import MAX_TOOLS, Tool
 
 DEFAULT_INSTRUCTIONS = "You are a helpful voice assistant. Answer in one to three short sentences, in plain words."
+MAX_SETTINGS_BYTES = 1 << 20
+"""As JSON. They are read again at each pause in speech."""
 
 Id = Annotated[str, Field(min_length=1, max_length=128)]
 _Name = Annotated[str, Field(max_length=256)]
@@ -137,6 +141,10 @@ class ReplySettings(Schema):
     def is_spoken(self) -> bool:
         return "audio" in self.output_modalities
 
+    @property
+    def num_bytes(self) -> int:
+        return len(self.model_dump_json())
+
 
 class TokenLimits(Schema):
     post_instructions: Count | None = None
@@ -159,7 +167,9 @@ class SessionSettings(ReplySettings):
     """Adds `metrics` and `timings` to each `response.done` event."""
 
     def updated(self, changes: Body) -> "SessionSettings":
-        return parse(SessionSettings, _merged(self.model_dump(), changes), "session")
+        merged = _merged(self.model_dump(), changes)
+        _check_size(merged, "session")
+        return parse(SessionSettings, merged, "session")
 
     def body(self, default_model: str) -> Body:
         shown = self.model_dump(exclude_none=True, exclude=set() if self.return_stage_metrics else _UNASKED)
@@ -172,6 +182,14 @@ class SessionSettings(ReplySettings):
 
 _UNASKED = {"return_stage_metrics"}
 _NULL_IS_OFF = ("transcription", "turn_detection")
+_NULL_CLEARS = (*_NULL_IS_OFF, "temperature", "reasoning")
+
+
+def _check_size(settings: Body, param: str) -> None:
+    if len(msgspec.json.encode(settings)) > MAX_SETTINGS_BYTES:
+        raise RequestError(
+            f"The settings in '{param}' are larger than {MAX_SETTINGS_BYTES >> 20} MiB.", param, status=413
+        )
 
 
 def _merged(current: Body, changes: Body) -> Body:
@@ -180,7 +198,7 @@ def _merged(current: Body, changes: Body) -> Body:
     for name, value in changes.items():
         if name in ("audio", "input", "output") and isinstance(value, dict) and name in current:
             merged[name] = _merged(current[name], value)
-        elif value is not None or name in _NULL_IS_OFF:
+        elif value is not None or name in _NULL_CLEARS:
             merged[name] = value
     return merged
 
@@ -273,7 +291,12 @@ class ResponseSettings(ReplySettings):
     @staticmethod
     def of(session: SessionSettings, changes: Body) -> "ResponseSettings":
         inherited = session.model_dump(include=set(ReplySettings.model_fields))
-        return parse(ResponseSettings, _merged(inherited, changes), "response")
+        merged = _merged(inherited, changes)
+        if isinstance(audio := changes.get("audio"), dict) and audio.get("input") is not None:
+            raise RequestError("'response.audio.input' can only be set for the session.", "response.audio.input")
+        if changes:
+            _check_size(merged | {"input": None}, "response")
+        return parse(ResponseSettings, merged, "response")
 
 
 class ClientEvent(Schema):

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from despina_frontend.api.realtime import schema
@@ -28,6 +29,8 @@ from despina_wire.requests import Attachment, ChatRequest, DescribeRequest, Mess
 from despina_wire.turn import SAMPLE_RATE
 
 IDLE_SECONDS = 600
+MAX_INPUT_RECORDINGS = 16
+"""In one response's `input`. They are all transcribed at once."""
 
 _NORMAL_CLOSURE, _SERVICE_RESTART = 1000, 1012
 _WATCH_SECONDS = 0.25
@@ -46,6 +49,7 @@ class Session:
         self._listener = Listener(state, self._responder)
         self._expires_at = time.time() + policy.request_seconds if policy.request_seconds else None
         self._active_at = time.monotonic()
+        self._settings_bytes = state.settings.num_bytes
         self._handlers: dict[str, tuple[type[Schema], Callable[[Any], Awaitable[None]]]] = {
             "session.update": (schema.SessionUpdate, self._update),
             "input_audio_buffer.append": (schema.AudioAppend, self._append),
@@ -64,9 +68,10 @@ class Session:
         state = self._state
         state.connection.emit("session.created", session=self._body())
         state.tasks.start(self._load(state.models.vad))
-        reader, watcher = state.tasks.start(self._read()), state.tasks.start(self._watch())
+        endings = (self._read(), self._watch(), state.connection.wait_until_gone())
+        tasks = [state.tasks.start(ending) for ending in endings]
         try:
-            ended, _ = await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             reason = ended.pop().result()
         finally:
             self._responder.discard_draft()
@@ -86,9 +91,10 @@ class Session:
             if self._policy.is_draining and not (self._responder.is_busy or self._listener.is_busy):
                 return unavailable("The server is shutting down; open a new session.").event
 
-    async def _read(self) -> Failed | None:
+    async def _read(self) -> None:
         connection = self._state.connection
-        while (message := await connection.receive()) is not None:
+        while True:
+            message = await connection.receive()
             self._active_at, event_id = time.monotonic(), None
             try:
                 body = await _off_loop(len(message), parse_body, message)
@@ -100,15 +106,21 @@ class Session:
                 kind, handle = self._handlers[event.type]
                 if kind is not schema.AudioAppend:
                     await self._listener.detect()
-                grows = event.type.endswith((".append", ".create"))
-                resize(self._state.conversation.num_bytes + len(self._listener.buffer) + len(message) * grows)
+                if event.type.endswith((".append", ".create", ".update")):
+                    resize(self._num_bytes() + len(message))
+                else:
+                    with suppress(RequestError):  # A full budget must not refuse what would free some of it.
+                        resize(self._num_bytes())
                 await handle(await _off_loop(len(message), parse, kind, body))
             except Exception as error:
                 connection.emit_error(logged_failure(error), event_id)
             # Audio that has queued up goes to the VAD in one call, so a session that falls behind catches up.
             if not connection.has_unread or self._listener.is_far_behind:
                 await self._listener.detect()
-        return None
+
+    def _num_bytes(self) -> int:
+        held = self._state.conversation.num_bytes + len(self._listener.buffer)
+        return held + self._settings_bytes + self._responder.num_bytes
 
     def _body(self) -> Body:
         expiry = {"expires_at": int(self._expires_at)} if self._expires_at else {}
@@ -121,7 +133,7 @@ class Session:
             settings = settings.updated({"audio": {"input": {"transcription": {}}}})
         models = await find_models(state.gateway, settings)
         check_settings(settings, models)
-        state.settings, state.models = settings, models
+        state.settings, state.models, self._settings_bytes = settings, models, settings.num_bytes
         if not settings.audio.input.turn_detection:
             self._listener.forget_turn()
         state.connection.emit("session.updated", session=self._body())
@@ -224,27 +236,44 @@ class Session:
         state = self._state
         if state.models.chat is None:
             raise RequestError("A transcription session makes no responses.", "type")
-        settings, items = schema.ResponseSettings.of(state.settings, event.response), None
+        read = partial(schema.ResponseSettings.of, state.settings, event.response)
+        settings, items = await asyncio.to_thread(read) if event.response.get("input") else read(), None
         if settings.is_spoken:
             state.models.require_speech("response.output_modalities")
         if settings.input is not None:
             items, settings.input = await self._input_items(settings.input), []  # The items have its files now.
-        self._responder.create(settings, items)
+        task = self._responder.create(settings, items)
+        for item in items or ():
+            if item.recordings and item not in state.conversation.items and not state.models.hears_natively:
+                self._transcribe_for(task, item)
+
+    def _transcribe_for(self, response: asyncio.Task[None], item: Item) -> None:
+        """Nothing else reads these transcripts, so they end with the response."""
+        self._listener.transcribe(item, is_reported=False)
+        for recording in item.recordings:
+            if recording.transcript:
+                response.add_done_callback(partial(_cancel, recording.transcript))
 
     async def _input_items(self, listed: list[schema.NewItem | schema.ItemReference]) -> list[Item]:
+        parts = (part for given in listed if isinstance(given, schema.MessageItem) for part in given.content)
+        if sum(part.type == "input_audio" and part.audio is not None for part in parts) > MAX_INPUT_RECORDINGS:
+            raise RequestError(f"'response.input' holds more than {MAX_INPUT_RECORDINGS} recordings.", "response.input")
         items, room = [], MAX_NEW_BYTES
         for index, given in enumerate(listed):
             if isinstance(given, schema.ItemReference):
                 items.append(self._state.conversation.find(given.id, f"response.input[{index}].id"))
             else:
                 items.append(await self._new_item(given, f"response.input[{index}]", room))
-                self._listener.transcribe(items[-1], is_reported=False)
             if (room := room - items[-1].num_bytes) < 0:
                 raise RequestError(f"'response.input' is larger than {MAX_NEW_BYTES >> 20} MiB.", "response.input")
         return items
 
     async def _cancel_response(self, event: schema.ResponseCancel) -> None:
         self._responder.cancel(event.response_id)
+
+
+def _cancel(task: asyncio.Task[Any], _: object) -> None:
+    task.cancel()
 
 
 def _decode_audio(text: str, param: str) -> bytes:

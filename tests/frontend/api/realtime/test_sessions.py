@@ -65,6 +65,15 @@ def said(response):
     return part.get("text", part.get("transcript"))
 
 
+def audio_item(audio, num_parts=1):
+    part = {"type": "input_audio", "audio": base64.b64encode(audio).decode()}
+    return {"type": "message", "role": "user", "content": [part] * num_parts}
+
+
+def num_heard(server):
+    return server.metric("despina_stage_seconds_count", stage="hear")
+
+
 def start_long_answer(client):
     """Returns its item's id, once some of its audio has come."""
     client.add(text_item(STORY))
@@ -294,6 +303,10 @@ BAD_EVENTS = [
     ("conversation.item.delete", {"item_id": "missing"}, "item_id"),
     ("response.create", {"response": {"max_output_tokens": 0}}, "response.max_output_tokens"),
     ("response.create", {"response": {"input": [{"type": "item_reference", "id": "a"}]}}, "response.input[0].id"),
+    ("response.create", {"response": {"input": [audio_item(bytes(960), 17)]}}, "response.input"),
+    ("response.create", {"response": {"audio": {"input": {"turn_detection": None}}}}, "response.audio.input"),
+    ("response.create", {"response": {"instructions": "a" * (1 << 20)}}, "response"),
+    ("session.update", {"session": {"instructions": "a" * (1 << 20)}}, "session"),
     ("response.cancel", {}, None),
 ]
 
@@ -338,6 +351,98 @@ def test_a_dropped_socket_frees_everything(served):
         client.until("input_audio_buffer.speech_started")
         client.socket.socket.shutdown(socket.SHUT_RDWR)
         wait_until(lambda: is_idle(served), 20)
+
+
+@pytest.mark.parametrize("size", [4800, 1 << 23])
+def test_audio_that_a_dropped_socket_left_unread_is_not_transcribed(served, size):
+    before = num_heard(served)
+    with open_session(served, "?intent=transcription", KEY) as client:
+        client.append(pcm(HELLO, 0.7) * 30, size)
+        client.socket.socket.shutdown(socket.SHUT_RDWR)
+    wait_until(lambda: is_idle(served), 60)
+    assert num_heard(served) - before < 10
+
+
+def test_the_recordings_of_a_response_are_transcribed_only_while_it_needs_them(served, talk):
+    asked = {"input": [audio_item(pcm(MORNING), 16)], "output_modalities": ["text"]}
+    before = num_heard(served)
+    talk.send("response.create", response=asked)
+    talk.send("response.create", response=asked)
+    talk.send("response.cancel")
+    assert talk.until("error")["error"]["code"] == "conversation_already_has_active_response"
+    assert talk.until("response.done")["response"]["status"] == "cancelled"
+    wait_until(lambda: not served.metric("despina_open_calls"))
+    assert num_heard(served) - before < 16
+    heard = talk.respond(input=[audio_item(pcm(HELLO))], output_modalities=["text"])
+    assert said(heard) == said(talk.respond(input=[text_item(HELLO)], output_modalities=["text"]))
+
+
+@pytest.mark.parametrize("interrupts", [True, False])
+def test_noise_after_a_question_does_not_lose_its_answer(talk, interrupts):
+    talk.append(pcm(HELLO, 0.6), size=1 << 20)
+    talk.listen(turn_detection={"type": "server_vad", "threshold": 0, "interrupt_response": interrupts})
+    talk.append(pcm(0.5), size=1 << 20)  # At that threshold, silence starts a turn.
+    talk.listen(turn_detection={"type": "server_vad", "interrupt_response": interrupts})
+    talk.append(pcm(1.0), size=1 << 20)
+    while (response := talk.until("response.done")["response"])["status"] == "cancelled":
+        pass
+    assert said(response)
+    while len(talk.all(TRANSCRIBED)) < 2:
+        talk.until(TRANSCRIBED)
+    assert sorted(bool(event["transcript"]) for event in talk.all(TRANSCRIBED)) == [False, True]
+
+
+def test_a_response_that_noise_cancelled_is_made_again(talk):
+    talk.listen(turn_detection={"type": "server_vad", "threshold": 0})
+    talk.add(text_item(MORNING * 20))
+    talk.send("response.create", response={"metadata": {"tag": "mine"}})
+    talk.append(pcm(0.5), size=1 << 20)
+    assert talk.until("response.done")["response"]["status"] == "cancelled"
+    talk.listen(turn_detection={"type": "server_vad"})
+    talk.append(pcm(1.0))
+    response = talk.until("response.done")["response"]
+    assert said(response) and response["metadata"] == {"tag": "mine"}
+
+
+def test_speech_cuts_every_answer_that_is_still_to_be_played(talk):
+    talk.update(max_output_tokens=30, audio={"output": {"speed": 0.25}})
+    talk.listen(turn_detection={"type": "server_vad", "create_response": False})
+    speech, began = pcm(HELLO)[:24_000], time.monotonic()
+    talk.append(pcm(0.1))
+    talk.add(text_item(STORY))
+    first = talk.respond()
+    talk.add(text_item(HELLO))
+    second = talk.respond(max_output_tokens=4)
+    time.sleep(max(0, began + 4 - time.monotonic()))
+    talk.append(bytes(int((time.monotonic() - began) * 24_000) * 2 - 12_000) + speech, size=1 << 22)
+    talk.settle()
+    cuts = {event["item_id"]: event["audio_end_ms"] for event in talk.all("conversation.item.truncated")}
+    assert cuts[first["output"][0]["id"]] > 0 and cuts[second["output"][0]["id"]] == 0
+
+
+def test_an_answer_comes_before_an_item_that_was_added_while_it_was_made(talk):
+    talk.add(text_item(HELLO, id="first"))
+    talk.send("response.create")
+    talk.add(text_item(STORY, id="second"))
+    talk.until("response.done")
+    answer = talk.all("conversation.item.done")[-1]
+    assert (answer["item"]["role"], answer["previous_item_id"]) == ("assistant", "first")
+
+
+def test_null_clears_the_temperature_and_reasoning(talk):
+    assert talk.update(reasoning={"effort": "low"}).keys() >= {"temperature", "reasoning"}
+    assert not talk.update(temperature=None, reasoning=None).keys() & {"temperature", "reasoning"}
+
+
+def test_the_prefix_cache_is_not_shared_among_keys_and_client_secrets(served):
+    def is_cached(key):
+        with open_session(served, subprotocols=["realtime", f"openai-insecure-api-key.{key}"]) as client:
+            response = client.respond(instructions=EVENING * 8, output_modalities=["text"], max_output_tokens=1)
+            return response["usage"]["input_token_details"]["cached_tokens"] > 40
+
+    first, second = (served.http.post("/v1/realtime/client_secrets", json={}).json()["value"] for _ in range(2))
+    keys = (KEY, OTHER_KEY, first, second)
+    assert [is_cached(key) for key in keys * 2] == [False] * 4 + [True] * 4
 
 
 def test_a_session_outlives_its_vad_stage(served, talk):
