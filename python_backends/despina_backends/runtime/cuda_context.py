@@ -39,8 +39,8 @@ def sticky_error() -> str:
 def _in_context(cuda: ctypes.CDLL, device: c_int, call: Callable[[], int]) -> int:
     """Returns the driver's status."""
     context = c_void_p()
-    status: int
-    if status := cuda.cuDevicePrimaryCtxRetain(byref(context), device):
+    status: int = cuda.cuDevicePrimaryCtxRetain(byref(context), device)
+    if status:
         return status
     if not (status := cuda.cuCtxPushCurrent_v2(context)):
         status = call()

@@ -22,6 +22,9 @@ from despina_backends.llm.runners.torch_model import TorchModel, TorchRunner
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
 """The last is a layer with no attention, or one that reads an earlier layer's keys."""
 
+MAX_PADDED_TOKENS = 32_768
+"""In one pass, since each layer copies every past, as long as the longest."""
+
 PagesFor = Callable[[PageLayout], DevicePages]
 Append = Callable[[Chunk, Tensor], Tensor]
 """Stores a chunk's keys or values, [heads, tokens, head_size], and returns them behind its sequence's past."""
@@ -49,7 +52,11 @@ class SlotRunner(TorchRunner):
     def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
         by_slot: dict[int, Logits] = {}
         for _, group in groupby(sorted(chunks, key=_pass_key), key=_pass_key):
-            by_slot |= self._run_pass(list(group))
+            waiting = sorted(group, key=lambda chunk: -chunk.stop)
+            while waiting:
+                count = max(1, MAX_PADDED_TOKENS // waiting[0].stop)
+                by_slot |= self._run_pass(waiting[:count])
+                del waiting[:count]
         return [by_slot[chunk.slot] for chunk in chunks]
 
     def _run_pass(self, chunks: list[Chunk]) -> dict[int, Logits]:

@@ -18,7 +18,7 @@ Function = Callable[[Inputs], list[Tensor]]
 MAX_REPLAYED_ROWS = 256
 _MAX_GRAPHS = 256
 _STEPS_UNTIL_RETRY = 1000
-"""After a recording ran out of memory. Each try costs two passes, and there may be room later."""
+"""After a recording ran out of memory, or was disturbed. Each try costs two passes, and there may be room later."""
 
 
 class CudaRecorder:
@@ -87,10 +87,10 @@ class CapturedGraphs:
         if key not in self._graphs:
             try:
                 self._graphs[key] = self._record(self._recorder, make(), inputs)
-            except torch.OutOfMemoryError:
-                self._waits[key] = _STEPS_UNTIL_RETRY
-                return None
             except RuntimeError as error:
+                if self._graphs or isinstance(error, torch.OutOfMemoryError):  # The model itself can be recorded.
+                    self._waits[key] = _STEPS_UNTIL_RETRY
+                    return None
                 self._recorder, self.why_none = None, f"recording failed: {str(error).splitlines()[0]}"
                 print(f"despina: Going on with no CUDA graphs, since {self.why_none}", file=sys.stderr, flush=True)
                 return None
