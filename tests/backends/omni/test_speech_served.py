@@ -168,7 +168,7 @@ def test_so_does_a_caller_of_triton_who_only_disconnects(omni):
     [
         ({"voice": "nobody"}, "audio.voice", "OpenAI's names"),
         ({"talker": {"stop": "x"}}, "sampling_params_list[1].stop", "give it to the thinker"),
-        ({"talker": {"stop_token_ids": [10**6]}}, "stop_token_ids", "ids end at"),
+        ({"talker": {"stop_token_ids": [10**6]}}, "sampling_params_list[1].stop_token_ids", "ids end at"),
         ({"modalities": ["text"], "audio": None}, "sampling_params_list", "asks for no audio"),
         ({"sampling_params_list": [{}, {}, {}]}, "sampling_params_list", "2"),
     ],

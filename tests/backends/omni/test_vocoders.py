@@ -128,10 +128,10 @@ def test_tensorrt_rtx_compiles_the_exports_and_cuda_has_their_kernels(tmp_path, 
     }
     overrides = {"token2wav_config": {"bigvgan_config": few_layers}} if family == QWEN25 else {}
     for spec in vocoder_specs(Checkpoint(write_tiny_omni(family, tmp_path, overrides=overrides))):
-        export = Export(spec, "fp16", "")
+        export = Export(spec, spec.export.precisions[0], "")
         plan = find_plan(export, compiler, None).read_bytes()
         assert all(name.encode() in plan for name in export.manifest.outputs)
-        assert_runs_on_cuda(spec)
+        assert_runs_on_cuda(spec, export.precision)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -39,8 +39,11 @@ def talker_sampling(given: Sampling | None, prompt: TalkerPrompt, family: Talker
             f"'{param}' does not apply to the talker, which writes codes; give it to the thinker.", param
         )
     sampling = structs.replace(family.defaults, **{"seed": prompt.seed} | changed)
-    sampling.check()
-    check_sampling_ids(sampling, vocab_size)
+    try:
+        sampling.check()
+        check_sampling_ids(sampling, vocab_size)
+    except RequestError as error:
+        raise RequestError(f"In '{_PARAM}', {error}", f"{_PARAM}.{error.event.param}") from None
     return sampling
 
 

@@ -7,7 +7,7 @@ from despina_backends.core.kind import Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
 from despina_backends.omni.vocoder.networks import Network, find_networks
 from despina_backends.runtime.placement import place
-from despina_backends.runtime.spec import CpuSettings, GraphBuilder, GraphSpec
+from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
 from despina_wire.errors import SetupError
 
 
@@ -53,6 +53,8 @@ def _spec(checkpoint: Checkpoint, network: Network) -> GraphSpec:
         weights=[*checkpoint.weight_files(), *(checkpoint.folder / name for name in network.files)],
         builder=partial(_builder, checkpoint, network),
         cpu=CpuSettings(precisions=("int8", "fp32"), kernel_precisions=("int8",), spins=False),
+        # transformers too keeps Token2Wav out of half precision.
+        export=ExportSettings(precisions=("fp32",)) if network.config_key == "token2wav_config" else ExportSettings(),
     )
 
 
