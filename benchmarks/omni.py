@@ -103,7 +103,7 @@ def spoken(server: Any, question: str, num_frames: int) -> tuple[float, float, f
         stream=True,
         extra_body={"sampling_params_list": stages, "cache_salt": uuid.uuid4().hex},
     ):
-        if data := (getattr(chunk.choices[0].delta, "audio", None) or {}).get("data"):
+        if data := getattr(chunk.choices[0].delta.audio, "data", None):
             first, num_bytes = first or time.perf_counter() - started, num_bytes + len(base64.b64decode(data))
     return first, time.perf_counter() - started, num_bytes / 2 / SAMPLE_RATE
 

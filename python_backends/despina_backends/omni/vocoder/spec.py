@@ -5,7 +5,7 @@ from functools import partial
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint
 from despina_backends.core.kind import Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
-from despina_backends.omni.vocoder.networks import Network, find_networks
+from despina_backends.omni.vocoder.networks import CODE2WAV, Network, find_networks
 from despina_backends.runtime.placement import place
 from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
 from despina_wire.errors import SetupError
@@ -54,7 +54,7 @@ def _spec(checkpoint: Checkpoint, network: Network) -> GraphSpec:
         builder=partial(_builder, checkpoint, network),
         cpu=CpuSettings(precisions=("int8", "fp32"), kernel_precisions=("int8",), spins=False),
         # transformers too keeps Token2Wav out of half precision.
-        export=ExportSettings(precisions=("fp32",)) if network.config_key == "token2wav_config" else ExportSettings(),
+        export=ExportSettings() if network is CODE2WAV else ExportSettings(precisions=("fp32",)),
     )
 
 
