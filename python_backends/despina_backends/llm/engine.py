@@ -42,7 +42,9 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         self._adapter_paths = adapter_paths(options.lora)
         # With no prefix cache, nothing of a request outlives it.
         self._history = None if options.prefix_cache_mb == 0 else ReplyHistory()
-        self._limits = RequestLimits(setup.context_length, options.draft_tokens, runner.samples_on_device)
+        self._limits = RequestLimits(
+            setup.context_length, options.draft_tokens, runner.samples_on_device, runner.embedding_width
+        )
         self._grammars = GrammarCompiler(model.vocabulary, model.eos_ids, runner.vocab_size)
         super().__init__(runner, options, setup, last_stores)
         self._compilers = self._add_pool(FairExecutor(2, "grammar", num_spare=1))

@@ -13,7 +13,9 @@ from despina_backends.llm.task import Tile
 
 
 class MultimodalPrompt:
-    def __init__(self, token_ids: list[int], tiles: list[Tile]) -> None:
+    def __init__(self, token_ids: list[int], tiles: list[Tile], width: int) -> None:
+        """Sound has no DeepStack features, so its embeddings are filled up to `width` with zeros."""
+        self._width = width
         self._token_ids = token_ids
         self._tiles = [(tile, _rows_of(tile)) for tile in tiles]
         self._positions = mrope_positions(len(token_ids), tiles)
@@ -41,12 +43,15 @@ class MultimodalPrompt:
             pages=chunk.pages,
             num_draft_tokens=chunk.num_draft_tokens,
             embeddings=tuple(
-                (max(0, tile.start - start), rows[max(0, start - tile.start) : stop - tile.start])
+                (max(0, tile.start - start), self._widened(rows[max(0, start - tile.start) : stop - tile.start]))
                 for tile, rows in self._tiles
                 if tile.start < stop and start < tile.stop
             ),
             positions=np.concatenate([self._positions[start:stop], later]),
         )
+
+    def _widened(self, rows: Floats) -> Floats:
+        return np.pad(rows, [(0, 0), (0, self._width - rows.shape[1])]) if rows.shape[1] < self._width else rows
 
 
 def _rows_of(tile: Tile) -> Floats:

@@ -28,6 +28,7 @@ class RequestLimits:
     context_length: int
     draft_tokens: int
     samples_on_device: bool = False
+    embedding_width: int = 0
 
 
 class RequestStats:
@@ -87,7 +88,9 @@ class RequestState:
         self._sampling = model.with_defaults(task.sampling)
         self._bans = TokenBans.of(task.sampling, model)
         self._prediction = Prediction(task.prediction) if task.prediction else None
-        self._multimodal = MultimodalPrompt(task.prompts[0].token_ids, task.tiles) if task.tiles else None
+        self._multimodal = (
+            MultimodalPrompt(task.prompts[0].token_ids, task.tiles, limits.embedding_width) if task.tiles else None
+        )
         self.unfinished = {self._new_sequence(index): index for index in range(len(task.prompts) * task.sampling.n)}
         """Each sequence that has work left, with its choice's index."""
         self._decodings: dict[Sequence, _Decoding] = {}

@@ -149,8 +149,9 @@ def check_tiles(task: Task, embedding_width: int) -> None:
         raise RequestError("'pictures' is for a model that runs with --engine-url.", "pictures")
     end = 0
     for tile in task.tiles:
-        size = len(tile.embeddings.data) if tile.embeddings else -1
+        width, rest = divmod(len(tile.embeddings.data) if tile.embeddings else 0, 4 * (tile.stop - tile.start))
+        fits = width and not rest and (embedding_width % width == 0 if tile.is_sound else embedding_width == width)
         is_placed = len(task.prompts) == 1 and end <= tile.start and tile.stop <= len(task.prompts[0].token_ids)
-        if not (is_placed and embedding_width and size == 4 * embedding_width * (tile.stop - tile.start)):
+        if not (is_placed and embedding_width and fits):
             raise RequestError("'tiles' must lie in order within one prompt, with this model's embeddings.", "tiles")
         end = tile.stop

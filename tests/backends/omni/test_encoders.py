@@ -84,8 +84,8 @@ def test_the_audio_encoder_in_each_precision(omni_folder, omni_reference, precis
                     inputs["input_features"], inputs["feature_attention_mask"]
                 )
             expected = heard.last_hidden_state.numpy()
-            found, deepstack = np.hsplit(np.frombuffer(tile.embeddings.data, "f4").reshape(len(expected), -1), [64])
-            assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected) and not deepstack.any()
+            found = np.frombuffer(tile.embeddings.data, "f4").reshape(len(expected), -1)
+            assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(("fps", "seconds"), [(2, 0.1), (1.6, 9), (0.5, 7), (0.1, 45), (0.05, 20)])

@@ -3,6 +3,9 @@
 import pytest
 
 from despina_backends.core.checkpoint import Checkpoint
+from despina_backends.omni.talker import engine as talker_engine
+from despina_backends.omni.talker.engine import ReplyStart
+from despina_backends.omni.talker.messages import TalkerPrompt
 from despina_backends.omni.talker.spec import talker_specs
 from despina_backends.omni.talker.voices import find_speaker
 from despina_backends.omni.thinker import AnswerTokens
@@ -10,8 +13,9 @@ from despina_backends.runtime.exports import Export, find_plan
 from despina_backends.runtime.placement import find_compilers
 from despina_wire.errors import RequestError
 from despina_wire.events import CallDelta, Delta, Failed
-from despina_wire.tts import HIGH_VOICES, LOW_VOICES, Codes
+from despina_wire.tts import HIGH_VOICES, LOW_VOICES, Codes, SpeechParams, SpokenReply
 from support.cuda_provider import assert_runs_on_cuda
+from support.jobs import Call
 from support.omni_checkpoints import IDS
 from support.omni_speech import Speaking, reference_codes, speaking_engines, text_inputs
 from support.servers import wait_until
@@ -97,6 +101,16 @@ class TestEngines:
     def test_an_empty_answer_has_no_codes(self, engines):
         run = Speaking(engines, chat("Hello"), logit_bias={IDS["im_end"]: 100})
         assert (run.frames(), run.of(Delta)[-1].finish_reason, run.report.units_out) == ([], "stop", 0)
+
+    def test_prompts_that_would_take_too_much_memory_are_refused(self, engines, monkeypatch):
+        monkeypatch.setattr(talker_engine, "_MAX_PROMPT_BYTES", 1)
+        starts = [ReplyStart(SpokenReply(key, SpeechParams()), TalkerPrompt(chat("Hi"), [], "", 0, 0)) for key in "ab"]
+        first = Call(engines.talker, starts[0])
+        with pytest.raises(RequestError, match="busy with 1 long prompts"):
+            Call(engines.talker, starts[1])
+        first.job.cancel()
+        first.wait()
+        Call(engines.talker, starts[1]).job.cancel()
 
     def test_a_cancelled_reply_leaves_nothing(self, engines):
         run = Speaking(engines, chat("Hello"), {"ignore_eos": True}, max_tokens=1500)

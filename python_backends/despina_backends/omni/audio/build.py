@@ -108,9 +108,7 @@ class AudioEncoderBuilder:
         config = getattr(whole, "thinker_config", whole)
         self._weights = Weights(checkpoint, plain_name)
         self._architecture = _architecture(config.audio_config, audio_windows(checkpoint))
-        num_deepstack_layers = len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
-        width = config.audio_config.output_dim * (1 + num_deepstack_layers)
-        self._shape = AudioEncoderShape(self._architecture.num_mels, width)
+        self._shape = AudioEncoderShape(self._architecture.num_mels)
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
         with write_graph(folder / GRAPH_FILE) as graph:

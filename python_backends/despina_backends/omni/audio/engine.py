@@ -34,12 +34,10 @@ class AudioEncoder:
         self._graph = open_graph(audio_encoder_spec(checkpoint), place(options))
         self.runs_on = self._graph.report("listen")
         self.windows = audio_windows(checkpoint)
-        shape = read_shape(self._graph.folder, AudioEncoderShape)
-        self._filters, self._width = mel_filters(shape.num_mels), shape.width
+        self._filters = mel_filters(read_shape(self._graph.folder, AudioEncoderShape).num_mels)
 
     def encode(self, window: Window, run: onnxruntime.RunOptions) -> NDArray[np.float32]:
-        embeddings = self._graph.run(window, run)["embeddings"]
-        return np.pad(embeddings, [(0, 0), (0, self._width - embeddings.shape[1])])
+        return self._graph.run(window, run)["embeddings"]
 
     def digest(self, partition: str, sound: Blob) -> bytes:
         return content_key(partition, sound.data)

@@ -21,8 +21,6 @@ MIN_SAMPLES = 3 * FRAME_SAMPLES
 
 class AudioEncoderShape(msgspec.Struct, frozen=True):
     num_mels: int
-    width: int
-    """Of the decoder's embeddings. Those of an image may go on with DeepStack's, where a sound's have zeros."""
 
 
 class AudioWindows(ABC):

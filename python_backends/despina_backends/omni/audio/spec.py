@@ -12,7 +12,7 @@ from despina_backends.vision.kind import SeeOptions
 
 class ListenOptions(SeeOptions, kw_only=True):
     embedding_cache_mb: Annotated[int, Meta(ge=0)] = 256
-    """About ten minutes."""
+    """Ten minutes or more."""
 
 
 def audio_encoder_spec(checkpoint: Checkpoint) -> GraphSpec:

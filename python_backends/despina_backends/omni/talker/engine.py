@@ -20,10 +20,13 @@ from despina_backends.omni.talker.predictor import CodePredictor
 from despina_backends.omni.talker.utterance import Utterance, cache_ids, talker_sampling
 from despina_backends.omni.talker.voices import find_speaker
 from despina_wire.base import RunsOn
-from despina_wire.errors import context_exceeded, logged_failure
+from despina_wire.errors import busy, context_exceeded, logged_failure
 from despina_wire.events import Delta, Described, Done, Event, Failed, StageReport
 from despina_wire.sampling import Sampling
 from despina_wire.tts import Codes, SpokenReply
+
+_MAX_PROMPT_BYTES = 2 << 30
+"""For the inputs of all open replies, which are kept in case a sequence is preempted."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class TalkerEngine(DecoderEngine[ReplyStart, _Reply]):
         self._predictor, self._family, self._speakers = predictor, family, speakers
         self._runs_on = list(runs_on)
         self._replies: dict[str, _Reply] = {}
+        self._prompt_bytes: dict[Job, int] = {}
         self._choice_of: dict[Sequence, _Choice] = {}
         super().__init__(runner, options, setup)
 
@@ -91,7 +95,12 @@ class TalkerEngine(DecoderEngine[ReplyStart, _Reply]):
             raise context_exceeded(context_length, f"has {length} tokens for the talker to read", "messages")
         lead = structs.replace(lead, speech=structs.replace(lead.speech, voice=speaker, sampling=None))
         reply = _Reply(lead, start.prompt, family, sampling, self._speakers[speaker])
+        size = length * family.text_end.nbytes
+        if self._prompt_bytes and size + sum(self._prompt_bytes.copy().values()) > _MAX_PROMPT_BYTES:
+            raise busy(f"The talker is busy with {len(self._prompt_bytes)} long prompts")
         self._admit(job, lead.owner)
+        self._prompt_bytes[job] = size
+        job.on_end(partial(self._prompt_bytes.__delitem__, job))
         self._attach(reply, job)
         self._soon(reply, partial(self._replies.__setitem__, lead.reply, reply))
 
