@@ -159,7 +159,7 @@ def test_so_does_a_caller_of_triton_who_only_disconnects(omni):
     request = {"job": "chat", "messages": user("Go on."), "max_tokens": 2, "n": 64, "speech": speech}
     with streaming(omni, "omni", request=json.dumps(request)) as events:
         next(event for event in events if event["event"] == "sound")
-        assert not is_idle(omni)
+        wait_until(lambda: not is_idle(omni))
     wait_until(lambda: is_idle(omni), 30)  # It has 128,000 frames to write.
 
 
