@@ -29,8 +29,8 @@ from support.servers import serving, user
 
 QUESTIONS = [f"Tell me a long story about {topic}, and read it aloud." for topic in ("owls", "rain", "maps", "salt")]
 REPLY_TOKENS = 48
-FRAMES = {"qwen3_omni_moe": 150, "qwen2_5_omni": 600}
-"""Twelve seconds, which is about how long those tokens take to say."""
+FRAMES = {"qwen3_omni_moe": 150, "qwen2_5_omni": 300}
+"""Twelve seconds of sound, and six."""
 
 _ROPE = {"rope_scaling": {"mrope_section": [24, 20, 20]}, "head_dim": 128}
 _HEADS = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -57,7 +57,7 @@ SIZES: dict[str, dict[str, Any]] = {
         | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 8}
         | {"num_attention_heads": 16, "num_key_value_heads": 16},
     },
-    # The talker has the size of the 3B model's. The published vocoder would take transformers five minutes.
+    # The talker has the size of the 3B model's. The published vocoder is far slower than real time on a CPU.
     "qwen2_5_omni": {
         "thinker_config": _ENCODERS
         | {"text_config": _HEADS | _ROPE | {"num_hidden_layers": 24, "intermediate_size": 4096}},
