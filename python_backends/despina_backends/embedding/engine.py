@@ -67,7 +67,7 @@ class EmbeddingEngine(BatchingEngine):
         if self._graph.is_export:
             size = MAX_BATCH_SIDE if max(map(len, texts)) <= MAX_BATCH_SIDE else 1
         batches = (padded(texts[first : first + size], self._shape.pad_id) for first in range(0, len(texts), size))
-        vectors = np.concatenate([rows for inputs in batches for rows in self._graph.run(inputs).values()])
+        vectors: Outputs = np.concatenate([rows for inputs in batches for rows in self._graph.run(inputs).values()])
         if self._reruns:
             for index in np.flatnonzero(~np.isfinite(vectors).all(1)):
                 (vectors[index : index + 1],) = self._in_fp32().run(padded([texts[index]], self._shape.pad_id)).values()

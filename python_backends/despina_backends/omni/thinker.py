@@ -49,7 +49,8 @@ class HiddenStateStore(HostPageStore):
 
     def read(self, chunk: Chunk, positions: Iterable[int]) -> Floats:
         """Of any computed positions of the chunk's sequence."""
-        return self._rows[self._places(chunk, positions)]
+        rows: Floats = self._rows[self._places(chunk, positions)]
+        return rows
 
     def _places(self, chunk: Chunk, positions: Iterable[int]) -> tuple[Any, Any]:
         blocks, offsets = np.divmod(np.fromiter(positions, np.int64), BLOCK_TOKENS)

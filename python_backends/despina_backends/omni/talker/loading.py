@@ -44,7 +44,7 @@ def open_decoders(own: TalkOptions) -> list[Decoder]:
     checkpoint = find_checkpoint(own.checkpoint)
     spec, *others = talker_specs(checkpoint, own.context_length)
     shared = {name: value for name, value in structs.asdict(own).items() if name in EngineOptions.__struct_fields__}
-    options = EngineOptions(**shared | {"context_length": None, "draft_tokens": 0})
+    options = structs.replace(EngineOptions(**shared), context_length=None, draft_tokens=0)
     context = talker_context(checkpoint, own.context_length)
     talker = _open("talk", spec, options, context, own.device_cache_mb)
     options = structs.replace(options, max_sequences=talker.runner.num_slots, prefix_cache_mb=0)
