@@ -120,7 +120,7 @@ def test_images_stay_between_their_texts_when_turns_are_joined(smolvlm):
 
 def test_an_image_that_the_template_would_leave_out_is_refused(qwen):
     assert (
-        "no place for every image"
+        "no place for every attachment"
         in refusal(qwen, user_message(blank(9, 9), role="assistant"), user_message("Hi")).message
     )
 
