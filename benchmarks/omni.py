@@ -29,8 +29,8 @@ from support.servers import serving, user
 
 QUESTIONS = [f"Tell me a long story about {topic}, and read it aloud." for topic in ("owls", "rain", "maps", "salt")]
 REPLY_TOKENS = 48
-FRAMES = {"qwen3_omni_moe": 150, "qwen2_5_omni": 300}
-"""Twelve seconds of sound, and six."""
+FRAMES = {"qwen3_omni_moe": 150, "qwen2_5_omni": 150}
+"""Twelve seconds of sound, and three."""
 
 _ROPE = {"rope_scaling": {"mrope_section": [24, 20, 20]}, "head_dim": 128}
 _HEADS = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}

@@ -17,11 +17,13 @@ from despina_wire.images import ImageRequest
 from despina_wire.requests import Request
 from despina_wire.sampling import Sampling
 from despina_wire.tts import SpeechRequest, VoicesRequest
+from despina_wire.turn import EndOfTurnRequest, VadRequest
 from support.checkpoints import SMALL
 from support.servers import DESPINA, ROOT
 
 PAGE = (ROOT / "docs/triton.md").read_text()
 ROOTS = [Sampling, Request, EmbeddingRequest, TranscriptionRequest, UploadRequest, SpeechRequest, VoicesRequest]
+ROOTS += [VadRequest, EndOfTurnRequest]
 BETWEEN_STAGES = {"SpokenReply", "TalkerPrompt", "Tile", "SpokenTokens", "Codes", "PromptRewrite", "RewriteResult"}
 
 
