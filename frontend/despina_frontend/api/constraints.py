@@ -81,8 +81,8 @@ ResponseFormat = Annotated[
 
 
 def _check_choices(given: object) -> object:
-    if given != "" and not (isinstance(given, list) and given and all(isinstance(each, str) for each in given)):
-        raise FieldError("must be a list of one or more strings")
+    if given not in ("", {}) and not (isinstance(given, list) and all(isinstance(each, str) for each in given)):
+        raise FieldError("must be a list of strings")
     return given or []
 
 

@@ -1,12 +1,16 @@
 """Read fields.toml, the table that says of every known request field whether it is honoured, a hint or refused."""
 
+import threading
 import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 from despina_wire.errors import RequestError, cannot_honour
+from despina_wire.logs import log
 
 TABLE: dict[str, Any] = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
@@ -43,6 +47,35 @@ def own_rows(name: str) -> dict[str, Row]:
             for fields, values in ({group: []} if isinstance(group, str) else group).items():
                 rows |= dict.fromkeys(fields.split(), Row("refused", feature, tuple(values)))
     return rows
+
+
+class UnknownFields:
+    """Names in the log, once each, the fields that no row knows. Clients choose them, so there are bounds."""
+
+    MAX_NAMES = 1024
+    MAX_AT_ONCE = 16
+    MAX_LENGTH = 64
+
+    def __init__(self) -> None:
+        self._named: set[tuple[str, str]] = set()
+        self._lock = threading.Lock()  # Large bodies are parsed in threads.
+
+    def report(self, table: str, names: Iterable[str]) -> None:
+        """`names` are those of one object that its section lacks."""
+        with self._lock:
+            if (room := self.MAX_NAMES - len(self._named)) <= 0:
+                return
+            unseen = (cut for name in names if (table, cut := name[: self.MAX_LENGTH]) not in self._named)
+            new = dict.fromkeys(islice(unseen, min(room, self.MAX_AT_ONCE)))
+            self._named.update((table, name) for name in new)
+        if new:
+            last = " No more will be named." if len(new) == room else ""
+            log.warning(
+                "Unknown fields are ignored (%s): %s.%s", TABLE[table]["about"], ", ".join(map(ascii, new)), last
+            )
+
+
+unknown_fields = UnknownFields()
 
 
 def lacking(feature: str) -> str:

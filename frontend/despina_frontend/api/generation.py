@@ -105,14 +105,14 @@ class ChatFields(GenerationFields):
     echo: bool = False
 
     enable_thinking: bool | None = None
-    reasoning_effort: ReasoningEffort | None = None
+    reasoning_effort: Annotated[ReasoningEffort | None, EmptyIsAbsent] = None
     include_reasoning: bool = True
     thinking_budget: Count | None = None
     thinking_token_budget: Limit | None = None
     thinking_budget_tokens: Limit | None = None
     reasoning_budget_tokens: Limit | None = None
-    thinking_start_token: _Marker | None = None
-    thinking_end_token: _Marker | None = None
+    thinking_start_token: Annotated[_Marker | None, EmptyIsAbsent] = None
+    thinking_end_token: Annotated[_Marker | None, EmptyIsAbsent] = None
 
     resize_shape: _Shape = Field(default_factory=list)
     """A box that images are shrunk into: one side for both, or two."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
+from itertools import filterfalse
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
@@ -26,7 +27,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticUseDefault
 
-from despina_frontend.api.fields import lacking, section
+from despina_frontend.api.fields import lacking, section, unknown_fields
 from despina_frontend.http.body import Body, read_body
 from despina_frontend.http.byte_budget import in_thread_if_large
 from despina_wire.errors import UNSUPPORTED_CODE, RequestError
@@ -74,6 +75,8 @@ class Schema(BaseModel):
             return given
         fields = {name: value for name, value in given.items() if value is not None}
         rows = section(cls.table) if cls.table else {}
+        if rows and not fields.keys() <= rows.keys():
+            unknown_fields.report(cls.table, filterfalse(rows.__contains__, fields))
         for name in filter(rows.__contains__, fields):
             if rows[name].refuses(fields[name]) and rows[name].refuses(_scalar(fields[name])):
                 raise unsupported_field(rows[name].subject, name)

@@ -26,6 +26,10 @@ _LIMITS = {"max_files": 32, "max_fields": 300}
 class Form:
     parts: list[tuple[str, Part]]
 
+    def names_beyond(self, known: Collection[str]) -> list[str]:
+        names = (key.partition("[")[0] for key, _ in self.parts)
+        return [name for name in names if name not in known and name != "extra_body"]
+
     async def fields(self, known: Collection[str], lists: Collection[str] = ()) -> Body:
         """The `known` fields, nested as a JSON body has them. Those in `lists` may repeat, with or without `[]`."""
         fields: Body = {}

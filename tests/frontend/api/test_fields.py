@@ -17,7 +17,7 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 
 import despina_frontend.app  # noqa: F401  (It imports every schema.)
-from despina_frontend.api.fields import TABLE, section
+from despina_frontend.api.fields import TABLE, UnknownFields, section
 from despina_frontend.api.responses.items import AssistantMessageItem
 from despina_frontend.api.schema import Schema, parse
 from despina_wire.errors import RequestError
@@ -43,6 +43,7 @@ SMALLEST = {
     "response_message": {"role": "user", "content": "a"},
     "media_part": {"image_url": "a"},
     "tool": {"function": {"name": "f"}},
+    "custom_tool": {"type": "custom", "custom": {"name": "f"}},
     "function": {"name": "f"},
 }
 """The least that each section's schema accepts, where that is more than nothing."""
@@ -138,13 +139,34 @@ def test_no_text_route_drops_a_field_that_another_honours(table, other):
     ("table", "name", "value"),
     [
         *(("responses", name, "") for name in ("truncation", "truncation_side", "structured_outputs", "bad_words")),
-        ("chat", "guided_json", []),
+        *(("chat", name, empty) for name in ("guided_json", "guided_choice") for empty in ([], "")),
+        *(("chat", name, "") for name in ("reasoning_effort", "thinking_start_token", "thinking_end_token")),
         *(("chat", name, False) for name in ("image", "video", "voice")),
     ],
 )
 def test_an_empty_value_asks_for_nothing(table, name, value):
     schema = next(each for each in SCHEMAS if each.table == table)
     assert read(schema, name, value).model_dump() == read(schema, name, None).model_dump()
+
+
+def test_an_unknown_field_is_named_once_in_the_log(server):
+    for _ in range(2):
+        messages = [{"role": "user", "content": "Hi", "mood\nof_message": 1}]
+        assert server.chat(messages=messages, temprature=1, user="known", max_tokens=1).status_code == 200
+        server.http.post("/audio/transcriptions", files={"file": b"RIFF"}, data={"langauge": "en"})
+    named = [line for line in server.log.splitlines() if "Unknown fields" in line]
+    for name, place in [("temprature", "/v1/chat"), ("mood\\nof_message", "A chat message"), ("langauge", "/v1/audio")]:
+        (line,) = (line for line in named if f"'{name}'" in line)
+        assert place in line and "'user'" not in line
+
+
+def test_the_names_of_unknown_fields_are_bounded(caplog):
+    unknown = UnknownFields()
+    for number in range(500):
+        unknown.report("chat", [f"{number}-{each}".ljust(1000, "x") for each in range(100)])
+    assert len(caplog.messages) == unknown.MAX_NAMES // unknown.MAX_AT_ONCE
+    assert max(map(len, caplog.messages)) < 1300
+    assert ["No more" in message for message in caplog.messages[-2:]] == [False, True]
 
 
 def test_sampling_is_refused_for_an_image_unless_a_language_model_writes_its_prompt(server):

@@ -1,11 +1,11 @@
 """A chat's messages, in the forms that clients send, and how they become the wire's."""
 
-import json
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from despina_frontend.api.chat.tools import FunctionCall, MessageToolCall
 from despina_frontend.api.content import (
     Content,
     MaybeText,
@@ -15,37 +15,12 @@ from despina_frontend.api.content import (
     refuse_reasoning,
     texts_and_files,
 )
-from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, JsonObject, Schema, unsupported_field
+from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, Schema
 from despina_wire.errors import RequestError
-from despina_wire.requests import MAX_MESSAGES, Attachment, Message, ToolCall
+from despina_wire.requests import MAX_MESSAGES, Attachment, Message
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details")
 _ASSISTANT_FIELDS = frozenset(("tool_calls", "function_call", "audio", *_REASONING_FIELDS))
-
-
-def _only_functions(kind: object) -> object:
-    if kind != "function":
-        raise unsupported_field("tools other than functions in chat")
-    return kind
-
-
-FunctionType = Annotated[Literal["function"], BeforeValidator(_only_functions)]
-
-
-class FunctionCall(Schema):
-    name: str
-    arguments: str | JsonObject = "{}"
-    """JSON text, or an object, as Ollama's clients send it."""
-
-    def to_wire(self, call_id: str) -> ToolCall:
-        text = self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments, ensure_ascii=False)
-        return ToolCall(id=call_id, name=self.name, arguments=text)
-
-
-class MessageToolCall(Schema):
-    type: FunctionType = "function"
-    id: str = ""
-    function: FunctionCall
 
 
 class MessageAudio(Schema):
@@ -122,7 +97,7 @@ def wire_messages(messages: Sequence[ChatMessage]) -> list[Message]:
     """Legacy function calls have no ids, so each gets one from its place, which later turns do not change."""
     converted, num_legacy_calls, legacy_id = [], 0, ""
     for index, message in enumerate(messages):
-        calls = [call.function.to_wire(call.id) for call in message.tool_calls or ()]
+        calls = [each.call.to_wire(each.id) for each in message.tool_calls or ()]
         if message.function_call and not calls:  # Some libraries write one call in both forms.
             num_legacy_calls += 1
             legacy_id = f"call_{num_legacy_calls:04}"

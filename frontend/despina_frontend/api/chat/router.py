@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request, Response
 from despina_frontend.api.chat.audio_ids import AudioIds
 from despina_frontend.api.chat.images import ImageChatRequest, image_chat_response
 from despina_frontend.api.chat.schema import ChatCompletion, ChatCompletionRequest
-from despina_frontend.api.chat.stream import ChatFormat, FunctionsFormat
 from despina_frontend.api.openapi import describe
 from despina_frontend.api.replies import generate_reply
 from despina_frontend.api.schema import Schema, parse
@@ -45,5 +44,4 @@ async def create_chat_completion(request: Request) -> Response:
     audio_ids = AudioIds(request)
     await audio_ids.resolve(body.messages)
     chat = await in_thread_if_large(lambda: body.to_wire(request.headers))
-    reply_format = (FunctionsFormat if body.functions else ChatFormat)(chat, body.reply_options())
-    return Delivery(generate_reply(request, reply_format, audio_ids.issue), body.stream)
+    return Delivery(generate_reply(request, body.reply_format(chat), audio_ids.issue), body.stream)

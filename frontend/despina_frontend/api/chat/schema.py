@@ -6,76 +6,32 @@ from typing import Annotated, Literal, NotRequired, Self
 from pydantic import BeforeValidator, Field, model_validator
 from typing_extensions import TypedDict
 
-from despina_frontend.api.chat.messages import FunctionType, Messages, wire_messages
+from despina_frontend.api.chat.messages import Messages, wire_messages
+from despina_frontend.api.chat.stream import ChatFormat, FunctionsFormat
+from despina_frontend.api.chat.tools import (
+    AllowedToolsChoice,
+    ChatTool,
+    CustomChoice,
+    FunctionChoice,
+    FunctionDefinition,
+    ToolChoice,
+    ToolName,
+)
 from despina_frontend.api.constraints import ResponseFormat
 from despina_frontend.api.generation import (
-    TOOL_NAME_PATTERN,
     ChatFields,
     ReasoningEffort,
     ReasoningOptions,
     ToolChoiceMode,
-    ToolParameters,
-    check_tool_choice_mode,
 )
 from despina_frontend.api.replies import ChoiceFields, ReplyFields
 from despina_frontend.api.sampling import Limit, StageSampling
-from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, JsonObject, Schema, one_of, unsupported_field
+from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, JsonObject, Schema, unsupported_field
 from despina_frontend.api.speech import AudioParams
-from despina_wire.requests import ChatRequest, NamedTool, Tool
+from despina_wire.requests import ChatRequest, NamedTool
 from despina_wire.sampling import OWN_NAMES, FieldNames, Sampling
 
 _LEGACY_NAMES = FieldNames(tools="functions", tool_choice="function_call")
-
-
-class FunctionDefinition(Schema):
-    table = "function"
-
-    name: Annotated[str, Field(pattern=TOOL_NAME_PATTERN)]
-    description: str = ""
-    parameters: ToolParameters = {}
-    """A JSON schema."""
-    strict: bool = False
-
-    def to_wire(self) -> Tool:
-        return Tool(name=self.name, description=self.description, parameters=self.parameters, strict=self.strict)
-
-
-class ChatTool(Schema):
-    table = "tool"
-
-    type: FunctionType = "function"
-    function: FunctionDefinition
-
-
-class FunctionName(Schema):
-    name: str
-
-
-class NamedToolChoice(Schema):
-    type: FunctionType = "function"
-    function: FunctionName
-
-
-class AllowedTools(Schema):
-    mode: ToolChoiceMode = "auto"
-    tools: Items[NamedToolChoice]
-
-
-class AllowedToolsChoice(Schema):
-    """The model is shown only these of the tools."""
-
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
-
-
-def _tool_choice_schema(given: JsonObject) -> type[Schema]:
-    if given.get("type") != "allowed_tools":
-        return NamedToolChoice
-    check_tool_choice_mode(given.get("allowed_tools"))
-    return AllowedToolsChoice
-
-
-_ToolChoice = ToolChoiceMode | Annotated[NamedToolChoice | AllowedToolsChoice, one_of(_tool_choice_schema)]
 
 
 class Thinking(Schema):
@@ -99,10 +55,10 @@ class ChatCompletionRequest(ChatFields):
 
     messages: Messages
     tools: Items[ChatTool] = Field(default_factory=list)
-    tool_choice: Annotated[_ToolChoice, EmptyIsAbsent] = "auto"
+    tool_choice: Annotated[ToolChoice, EmptyIsAbsent] = "auto"
     functions: Annotated[Items[FunctionDefinition] | None, EmptyIsAbsent] = None
     """The legacy form of `tools`. The reply then makes at most one call."""
-    function_call: Annotated[ToolChoiceMode | FunctionName, EmptyIsAbsent] = "auto"
+    function_call: Annotated[ToolChoiceMode | ToolName, EmptyIsAbsent] = "auto"
     response_format: ResponseFormat | None = None
     modalities: Items[str] = Field(default_factory=list)
     """With `audio` in it, the reply is spoken too."""
@@ -121,10 +77,10 @@ class ChatCompletionRequest(ChatFields):
         if self.functions:
             self.parallel_tool_calls = False  # The reply has room for one.
         if isinstance(self.tool_choice, AllowedToolsChoice):
-            allowed, names = self.tool_choice.allowed_tools, {tool.function.name for tool in self.tools}
-            if not names.issuperset(kept := {tool.function.name for tool in allowed.tools}):
+            allowed, names = self.tool_choice.allowed_tools, {tool.definition.name for tool in self.tools}
+            if not names.issuperset(kept := {each.tool.name for each in allowed.tools}):
                 raise FieldError("allows a function that is not among the tools", "tool_choice")
-            self.tools = [tool for tool in self.tools if tool.function.name in kept]
+            self.tools = [tool for tool in self.tools if tool.definition.name in kept]
         return self
 
     @model_validator(mode="after")
@@ -147,7 +103,7 @@ class ChatCompletionRequest(ChatFields):
         return self
 
     def to_wire(self, headers: Mapping[str, str]) -> ChatRequest:
-        functions = self.functions or [tool.function for tool in self.tools]
+        functions = self.functions or [tool.definition for tool in self.tools]
         request = self.chat_request(
             headers,
             wire_messages(self.messages),
@@ -163,10 +119,17 @@ class ChatCompletionRequest(ChatFields):
                 request.speech.sampling = Sampling(**talker.wire_fields(Sampling, headers, ""), constraint=constraint)
         return request
 
+    def reply_format(self, request: ChatRequest) -> ChatFormat:
+        """`request` is what `to_wire` gave."""
+        custom_names = {tool.definition.name for tool in self.tools if tool.type == "custom"}
+        return (FunctionsFormat if self.functions else ChatFormat)(request, self.reply_options(), custom_names)
+
     def _wire_tool_choice(self) -> ToolChoiceMode | NamedTool:
         match self.function_call if self.functions else self.tool_choice:
-            case FunctionName(name=name) | NamedToolChoice(function=FunctionName(name=name)):
-                return NamedTool(name=name)
+            case ToolName() as tool:
+                return NamedTool(name=tool.name)
+            case FunctionChoice(tool=tool) | CustomChoice(tool=tool):
+                return NamedTool(name=tool.name)
             case AllowedToolsChoice(allowed_tools=allowed):
                 return allowed.mode
             case mode:

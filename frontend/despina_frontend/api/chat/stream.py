@@ -1,16 +1,26 @@
 """How a chat writes a choice: a message, or in a stream a delta."""
 
 import base64
+from collections.abc import Container
 
+from despina_frontend.api.custom_tools import InputReader
+from despina_frontend.api.generation import ReplyOptions
 from despina_frontend.api.replies import AudioDelta, ChoiceDelta, Format, encoded_array
 from despina_frontend.http.body import Body
 from despina_wire.events import CallDelta, Candidate, Token
+from despina_wire.requests import ChatRequest
 
 
 class ChatFormat(Format):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def __init__(self, request: ChatRequest, options: ReplyOptions, custom_names: Container[str] = ()) -> None:
+        super().__init__(request, options)
+        self._custom_names = custom_names
+        self._inputs: dict[int, InputReader | None] = {}
+        """For each choice, the reader of its latest call, if that is of a custom tool."""
 
     def body(self, deltas: list[ChoiceDelta]) -> Body:
         choices = [self._choice(delta) | self._message(delta) | {"logprobs": self._logprobs(delta)} for delta in deltas]
@@ -23,7 +33,7 @@ class ChatFormat(Format):
         if delta.reasoning:
             message |= {"reasoning_content": delta.reasoning, "reasoning": delta.reasoning}
         if delta.calls:
-            message |= self._calls(delta.calls)
+            message |= self._calls(delta)
         if delta.audio:
             message["audio"] = self._audio(delta.audio)
         return {"delta" if self.options.stream else "message": message}
@@ -35,14 +45,18 @@ class ChatFormat(Format):
             body |= {"id": audio.id, "expires_at": audio.expires_at}
         return body
 
-    def _calls(self, calls: list[CallDelta]) -> Body:
-        return {"tool_calls": [self._call(call) for call in calls]}
+    def _calls(self, delta: ChoiceDelta) -> Body:
+        return {"tool_calls": [self._call(delta.index, call) for call in delta.calls]}
 
-    def _call(self, call: CallDelta) -> Body:
+    def _call(self, choice: int, call: CallDelta) -> Body:
         """The SDK joins repeated strings, so a call's id, type and name are streamed once."""
-        body: Body = {"function": {"arguments": call.arguments}}
         if call.id:
-            body = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            self._inputs[choice] = InputReader() if call.name in self._custom_names else None
+        if reader := self._inputs[choice]:
+            kind, more = "custom", {"input": reader.read(call.arguments)}
+        else:
+            kind, more = "function", {"arguments": call.arguments}
+        body: Body = {"id": call.id, "type": kind, kind: {"name": call.name} | more} if call.id else {kind: more}
         return {"index": call.index} | body if self.options.stream else body
 
     def _logprobs(self, delta: ChoiceDelta) -> Body | None:
@@ -64,5 +78,5 @@ class FunctionsFormat(ChatFormat):
         choice = super()._choice(delta)
         return choice | {"finish_reason": "function_call"} if delta.finish_reason == "tool_calls" else choice
 
-    def _calls(self, calls: list[CallDelta]) -> Body:
-        return {"function_call": self._call(calls[0])["function"]}
+    def _calls(self, delta: ChoiceDelta) -> Body:
+        return {"function_call": self._call(delta.index, delta.calls[0])["function"]}

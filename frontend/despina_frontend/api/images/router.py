@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from starlette.datastructures import UploadFile
 
-from despina_frontend.api.fields import section
+from despina_frontend.api.fields import section, unknown_fields
 from despina_frontend.api.images.outputs import FORMAT_BY_SUFFIX, Destination, attachment, outputs_of
 from despina_frontend.api.images.schema import ImageEditForm, ImageEditRequest, ImageGenerationRequest
 from despina_frontend.api.images.service import collect, generate_images
@@ -145,6 +145,7 @@ async def _read_edit_form(request: Request) -> ImageEditForm:
     hint = "an image goes in 'image'"
     form = await read_form(request, MAX_MEDIA_BYTES, too_large_with_files, hint, in_memory=True)
     with closing(form):
+        unknown_fields.report(ImageEditForm.table, form.names_beyond(section(ImageEditForm.table)))
         fields = await form.fields(section(ImageEditForm.table).keys() - _FILE_FIELDS)
         body = parse(ImageEditForm, fields | await _form_files(form))
     if body.rewriting_param() and any(key.startswith("sampling_params_list[]") for key, _ in form.parts):

@@ -1,12 +1,12 @@
 """Turn the events of a chat call into the Responses API's events, and into the response that they add up to."""
 
-import json
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 from despina_frontend.api.chat.stream import ChatFormat
+from despina_frontend.api.custom_tools import InputReader
 from despina_frontend.api.replies import ChoiceDelta, DeltaSplitter
 from despina_frontend.api.responses.items import new_id, new_item_id
 from despina_frontend.api.responses.tools import Function
@@ -14,10 +14,6 @@ from despina_frontend.api.responses.translation import Translation
 from despina_frontend.api.usage import usage_fields
 from despina_frontend.http.body import Body
 from despina_wire.events import CallDelta, Done, Event, Failed, Usage
-
-_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
-_WHOLE_CHARACTERS = re.compile(r'(?:[^"\\]|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])\w{4})*')
-"""The inside of a JSON string, short of an escape or a surrogate pair that is not all there."""
 
 
 class ItemWriter(ABC):
@@ -151,22 +147,15 @@ class FunctionCallWriter(ItemWriter):
 
 
 class CustomCallWriter(FunctionCallWriter):
-    """The model writes `{"input": "..."}`, and the client gets the string as it grows."""
-
     item_type = "custom_tool_call"
     text_event = "custom_tool_call_input"
-    _unread = ""
-    _is_inside = False
+
+    @cached_property
+    def _input(self) -> InputReader:
+        return InputReader()
 
     def add(self, text: str) -> list[Body]:
-        self._unread += text
-        if not self._is_inside and (start := _INPUT_START.match(self._unread)):
-            self._unread, self._is_inside = self._unread[start.end() :], True
-        whole = _WHOLE_CHARACTERS.match(self._unread) if self._is_inside else None
-        if not whole:
-            return []
-        self._unread = self._unread[whole.end() :]
-        return super().add(json.loads(f'"{whole[0]}"', strict=False).encode(errors="replace").decode())
+        return super().add(self._input.read(text))
 
     def _fields(self) -> Body:
         return {"input": self.text} | self._call

@@ -8,23 +8,17 @@ from typing import Annotated, Literal, Self
 
 from pydantic import JsonValue, ModelWrapValidatorHandler, field_validator, model_validator
 
+from despina_frontend.api.custom_tools import CustomToolText, InputGrammar, custom_tool, text_or
 from despina_frontend.api.generation import TOOL_NAME_PATTERN, ToolChoiceMode, ToolParameters, check_tool_choice_mode
 from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, JsonObject, Schema, one_of, unsupported_field
 from despina_wire.errors import RequestError
 from despina_wire.requests import NamedTool, Tool
-from despina_wire.sampling import Constraint
 
 _HOSTED = (
     *("web_search", "file_search", "tool_search", "computer", "code_interpreter", "image_generation", "mcp"),
     *("shell", "local_shell", "apply_patch", "programmatic_tool_calling"),
 )
 """The prefixes of the types of OpenAI's own tools; some go on with a date."""
-_CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 
 
 def type_of(given: JsonObject, default: str) -> str:
@@ -79,40 +73,19 @@ class ResponseFunctionTool(_CallableTool):
         return Tool(name=name, description=description, parameters=self.parameters, strict=self.strict)
 
 
-class CustomToolText(Schema):
-    type: Literal["text"] = "text"
-
-
-class CustomToolGrammar(Schema):
+class CustomToolGrammar(InputGrammar):
     type: Literal["grammar"]
-    syntax: Literal["lark", "regex"]
-    definition: str
-
-
-def _custom_format_class(given: JsonObject) -> type[Schema]:
-    if given.get("type") not in (None, "text", "grammar"):
-        raise FieldError("must have the type text or grammar")
-    return CustomToolGrammar if given.get("type") == "grammar" else CustomToolText
 
 
 class ResponseCustomTool(_CallableTool):
     """A tool whose input is one string, which a grammar may constrain."""
 
     type: Literal["custom"]
-    format: Annotated[CustomToolText | CustomToolGrammar, one_of(_custom_format_class)] = CustomToolText()
+    format: Annotated[CustomToolText | CustomToolGrammar, text_or(CustomToolGrammar)] = CustomToolText()
 
     def to_wire(self, name: str, namespace_description: str) -> Tool:
-        notes, grammar = [namespace_description, self.description], None
-        if isinstance(self.format, CustomToolGrammar):
-            grammar = Constraint(kind=self.format.syntax, source=self.format.definition, param="tools")
-            notes.append(f"The input must follow this {grammar.kind} grammar:\n{grammar.source}")
-        return Tool(
-            name=name,
-            description=self._described(*notes),
-            parameters=_CUSTOM_PARAMETERS,
-            strict=self.strict,
-            input_constraint=grammar,
-        )
+        grammar = self.format if isinstance(self.format, CustomToolGrammar) else None
+        return custom_tool(name, self._described(namespace_description, self.description), grammar)
 
 
 class HostedTool(Echoed):

@@ -1,11 +1,11 @@
 """Map a Responses request and its items to the chat request that Triton takes."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
 from despina_frontend.api.content import joined
+from despina_frontend.api.custom_tools import input_as_arguments
 from despina_frontend.api.fields import unsupported
 from despina_frontend.api.generation import ReplyOptions
 from despina_frontend.api.responses.items import AdditionalToolsItem, LocatedItem, image_attachment
@@ -112,7 +112,7 @@ def _text_of(contents: list[list[Body]]) -> str:
 
 
 def _tool_call(item: Body) -> ToolCall:
-    arguments = json.dumps({"input": item["input"]}, ensure_ascii=False) if "input" in item else item["arguments"]
+    arguments = input_as_arguments(item["input"]) if "input" in item else item["arguments"]
     name = flat_name(item.get("namespace", ""), item["name"])
     return ToolCall(id=item["call_id"], name=name, arguments=arguments or "{}")
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from msgspec.structs import asdict
 from starlette.datastructures import UploadFile
 
-from despina_frontend.api.fields import section
+from despina_frontend.api.fields import section, unknown_fields
 from despina_frontend.api.openapi import describe
 from despina_frontend.api.sampling import CacheFields
 from despina_frontend.api.schema import parse
@@ -61,6 +61,7 @@ async def _read(request: Request, schema: type[TranscriptionForm]) -> Transcript
             raise RequestError("'file' must be one uploaded file, as in: curl -F file=@speech.mp3", "file")
         if (file.size or 0) > MAX_RECORDING_BYTES:
             raise _too_large()
+        unknown_fields.report(schema.table, form.names_beyond(section(schema.table)))
         body = parse(schema, await form.fields(section(schema.table).keys() - {"file"}, LIST_FIELDS) | {"file": file})
         if not file.size:
             raise RequestError("The file in 'file' is empty.", "file")

@@ -87,7 +87,7 @@ def test_beside_tools_the_model_calls_or_gives_an_answer_that_fits(body):
         ({"structured_outputs": {"choices": ["a"]}}, "structured_outputs.choices"),
         ({"structured_outputs": "a"}, "structured_outputs"),
         ({"grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy"),
-        ({"guided_choice": []}, "guided_choice"),
+        ({"guided_choice": [1]}, "guided_choice"),
         ({"guided_choice": [1]}, "guided_choice"),
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_json": {"type": "str"}}, "guided_json"),

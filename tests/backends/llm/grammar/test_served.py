@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from decimal import Decimal
+from functools import partial
 from typing import Annotated, Literal
 
 import pydantic
@@ -114,3 +115,31 @@ def test_a_custom_tool_is_held_to_its_grammar(client, syntax, definition, patter
     tool = {"type": "custom", "name": "vote", "format": {"type": "grammar", "syntax": syntax, "definition": definition}}
     fields = {"tools": [tool], "tool_choice": {"type": "custom", "name": "vote"}, "temperature": 0, "store": False}
     assert re.fullmatch(pattern, client.responses.create(model=SMALL, input="Is ice cold?", **fields).output[0].input)
+
+
+def test_chat_takes_a_custom_tool_streams_its_input_and_reads_it_back(client):
+    grammar = {"syntax": "regex", "definition": 'say "é[a-z]{2}"\n'}
+    tools = [
+        {"type": "function", "function": {"name": "pass"}},
+        {"type": "custom", "custom": {"name": "vote", "format": {"type": "grammar", "grammar": grammar}}},
+    ]
+    named, messages = {"type": "custom", "custom": {"name": "vote"}}, [{"role": "user", "content": "Is ice cold?"}]
+    create = partial(client.chat.completions.create, model=SMALL, tools=tools, temperature=0, max_tokens=40)
+    message = create(messages=messages, tool_choice=named).choices[0].message
+    (call,) = message.tool_calls
+    assert (call.type, call.custom.name) == ("custom", "vote")
+    assert re.fullmatch(grammar["definition"], call.custom.input)
+
+    inputs = ["", ""]
+    for chunk in create(messages=messages, tool_choice=named, n=2, stream=True):
+        for part in chunk.choices[0].delta.tool_calls or ():
+            inputs[chunk.choices[0].index] += part.custom["input"]
+    assert inputs == [call.custom.input] * 2
+
+    only = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    assert create(messages=messages, tool_choice=only).choices[0].message.tool_calls[0].type == "custom"
+
+    messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Counted."}]
+    tokens = client.post("/tokenize", body={"messages": messages, "tools": tools}, cast_to=object)["tokens"]
+    prompt = client.post("/detokenize", body={"tokens": tokens}, cast_to=object)["prompt"]
+    assert json.dumps({"input": call.custom.input}, ensure_ascii=False) in prompt
