@@ -1,6 +1,7 @@
 """Assemble the FastAPI application."""
 
 from fastapi import FastAPI
+from opentelemetry.trace import Tracer
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -8,6 +9,7 @@ from despina_frontend.api import completions, embeddings, openapi, pages, speech
 from despina_frontend.api.chat import router as chat
 from despina_frontend.api.images import router as images
 from despina_frontend.api.images.outputs import Outputs
+from despina_frontend.api.openai_tokens import OpenAiTokens
 from despina_frontend.api.realtime import router as realtime
 from despina_frontend.api.realtime.client_secrets import has_client_secret
 from despina_frontend.api.responses import router as responses
@@ -20,6 +22,7 @@ from despina_frontend.middleware import Policy
 from despina_frontend.middleware.access_log import AccessLogMiddleware
 from despina_frontend.middleware.auth import ApiKeyMiddleware, OriginMiddleware, is_signed_request
 from despina_frontend.middleware.limits import DeadlineMiddleware, DrainMiddleware
+from despina_frontend.tracing import TracingMiddleware
 from despina_frontend.triton.gateway import Gateway
 
 
@@ -42,6 +45,7 @@ def create_app(gateway: Gateway, service: ResponseService, loader: FileLoader, o
     app.state.responses = service
     app.state.loader = loader
     app.state.outputs = outputs
+    app.state.openai_tokens = OpenAiTokens()
     app.state.realtime_sessions = realtime.SessionLimit()
     app.add_middleware(ByteBudgetMiddleware)
     handle_errors(app)
@@ -52,14 +56,15 @@ def create_app(gateway: Gateway, service: ResponseService, loader: FileLoader, o
     return app
 
 
-def guarded(app: ASGIApp, policy: Policy) -> ASGIApp:
+def guarded(app: ASGIApp, policy: Policy, tracer: Tracer | None = None) -> ASGIApp:
     """From the inside out. These stand outside FastAPI, so that its answer to an exception passes them too."""
     app = DrainMiddleware(DeadlineMiddleware(app, policy.request_seconds) if policy.request_seconds else app, policy)
     app = ApiKeyMiddleware(app, policy.api_keys, _is_public)
     if policy.cors_origins:
         shown = ["x-request-id", "retry-after", "x-should-retry", "content-disposition"]
         app = CORSMiddleware(app, policy.cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
-    return _PathMiddleware(AccessLogMiddleware(OriginMiddleware(app, policy)))
+    app = OriginMiddleware(app, policy)
+    return _PathMiddleware(AccessLogMiddleware(TracingMiddleware(app, tracer) if tracer else app))
 
 
 def _is_public(scope: Scope) -> bool:

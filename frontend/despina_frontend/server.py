@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
+from opentelemetry.trace import Tracer
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from despina_frontend.api.images.outputs import Outputs
@@ -22,6 +23,7 @@ from despina_frontend.http.errors import error_response
 from despina_frontend.media import FileLoader
 from despina_frontend.middleware import Policy
 from despina_frontend.store.store import Store
+from despina_frontend.triton.aliases import Aliases
 from despina_frontend.triton.gateway import Gateway
 from despina_wire.errors import unavailable
 
@@ -117,14 +119,15 @@ async def run_frontend(
     tritons: Iterable[str],
     store: Store,
     policy: Policy,
+    tracer: Tracer | None,
     media_hosts: Iterable[str] = (),
     output_root: Path | None = None,
 ) -> AsyncIterator[Frontend]:
     loader = FileLoader(media_hosts)
-    gateway = Gateway(tritons)
+    gateway = Gateway(tritons, Aliases(policy.aliases, policy.served_names), tracer)
     responses = ResponseService(gateway, store, loader)
     config = uvicorn.Config(
-        guarded(create_app(gateway, responses, loader, Outputs(store, output_root)), policy),
+        guarded(create_app(gateway, responses, loader, Outputs(store, output_root)), policy, tracer),
         http=partial(BoundedProtocol, idle=OrderedDict()),  # type: ignore[arg-type]
         lifespan="off",
         ws="websockets-sansio",

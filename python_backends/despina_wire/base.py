@@ -1,5 +1,6 @@
 """The base classes and field types that all requests and events share."""
 
+import time
 from typing import Annotated
 
 import msgspec
@@ -27,6 +28,8 @@ class StageReport(msgspec.Struct):
     unit_in: str
     units_out: int
     unit_out: str
+    ended_ns: int = msgspec.field(default_factory=time.time_ns)
+    """Since 1970, by the clock of the stage's machine."""
 
 
 class RunsOn(msgspec.Struct, omit_defaults=True):

@@ -42,6 +42,8 @@ class ServedModel(msgspec.Struct):
     """Present once the model has been loaded."""
     parent: str | None = None
     """Set if this is a LoRA adapter: the model that it changes."""
+    alias: str = ""
+    """Set by a frontend: the operator's other name for it, by which a request asked for it."""
     deaths: int = 0
     """When this grows, the requests that it had will never end."""
     loads: list[StageLoad] = []
@@ -49,6 +51,11 @@ class ServedModel(msgspec.Struct):
     """Of a model that speaks by itself: its ensemble without the stages that do so. The two load together."""
     voice_stages: list[str] = []
     """Those stages."""
+
+    @property
+    def name(self) -> str:
+        """What a reply calls it."""
+        return self.alias or self.id
 
     def stages(self, *, is_spoken: bool) -> list[str]:
         return [stage for stage in self.cancel_at if is_spoken or stage not in self.voice_stages]

@@ -74,6 +74,19 @@ def assignment(text: str) -> tuple[str, str]:
     return name, value
 
 
+def model_name(text: str) -> str:
+    if text.strip() in ("", "default"):
+        raise argparse.ArgumentTypeError(f"'{text}' always means the first model for a job; choose another name")
+    return text.strip()
+
+
+def alias(text: str) -> tuple[str, str]:
+    name, _, model = text.partition("=")
+    if not (name and model.strip()):
+        raise argparse.ArgumentTypeError(f"'{text}' is not NAME=MODEL")
+    return model_name(name), model.strip()
+
+
 def host_and_port(text: str) -> str:
     match = re.fullmatch(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", text)
     if not (match and 0 < int(match[1]) < 65536):

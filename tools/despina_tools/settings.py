@@ -1,6 +1,7 @@
 """The settings of `despina serve`, and the flags and environment variables that give them."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from despina_backends.llm.options import EngineOptions
 from despina_frontend.middleware import REQUEST_SECONDS
 from despina_tools.arguments import (
     Parser,
+    alias,
     api_key,
     assignment,
     device,
@@ -20,6 +22,7 @@ from despina_tools.arguments import (
     folder,
     host_and_port,
     host_name,
+    model_name,
     origin,
     refuse,
     server_url,
@@ -51,6 +54,7 @@ _NUMERIC_PARAMETERS = {
 _FRONTEND_FLAGS = (
     *("host", "port", "store", "store_days", "allow_media_host", "output_root"),
     *("api_key", "cors_origin", "request_timeout"),
+    *("alias", "served_model_name"),
 )
 _COMMON_FLAGS = (
     *("frontend_only", "triton_address", "triton_host", "triton_port"),
@@ -79,6 +83,8 @@ class Settings:
     """In bytes."""
     gpu_memory: int | None = None
     """The same, on each GPU."""
+    alias: dict[str, str] = field(default_factory=dict)
+    served_model_name: list[str] = field(default_factory=list)
     allow_media_host: list[str] = field(default_factory=list)
     output_root: Path | None = None
     """The one folder that requests may have their images written in."""
@@ -125,11 +131,19 @@ def read_settings(arguments: list[str]) -> Settings:
         given.setdefault("engine_key", take_engine_key())
     else:
         refuse(given, ["engine_key"], "without --engine-url")
+    given["alias"] = _aliases(given.get("alias", []), given.get("served_model_name", []))
     checkpoints, devices = dict(given.pop("checkpoint", ())), dict(given.pop("device", ()))
     parameters = {"device": devices.pop("")} if "" in devices else {}
     for name in given.keys() - Settings.__dataclass_fields__:
         parameters[name] = "true" if (value := given.pop(name)) is True else str(value)
     return Settings(parameters=parameters, devices=devices, checkpoints=checkpoints, **given)
+
+
+def _aliases(pairs: list[tuple[str, str]], served_names: list[str]) -> dict[str, str]:
+    for name, count in Counter([*(name for name, _ in pairs), *served_names]).items():
+        if count > 1:
+            raise SetupError(f"The name '{name}' is given twice, by --alias or --served-model-name.")
+    return dict(pairs)
 
 
 def _build_parser() -> Parser:
@@ -140,6 +154,12 @@ def _build_parser() -> Parser:
     )
     serve.add_argument("--host", help="where the API listens (default: 127.0.0.1)")
     serve.add_argument("--port", type=_PORT, help="(default: 8000; 0 picks a free one)")
+    serve.add_argument(
+        "--alias", action="append", type=alias, metavar="NAME=MODEL", help="another name for it; * matches any text"
+    )
+    serve.add_argument(
+        "--served-model-name", action="extend", nargs="+", type=model_name, metavar="NAME", help="for the first model"
+    )
     serve.add_argument("--store", metavar="URL", help="PostgreSQL or SQLite, for responses (default: a file of yours)")
     serve.add_argument("--store-days", type=whole(0), metavar="N", help="days they are kept (default: 30; 0: forever)")
     serve.add_argument(

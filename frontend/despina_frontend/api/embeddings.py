@@ -9,12 +9,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field, model_validator
 from typing_extensions import TypedDict
 
+from despina_frontend.api.openai_tokens import OpenAiTokens
 from despina_frontend.api.openapi import describe
 from despina_frontend.api.sampling import Limit, merge_alias
 from despina_frontend.api.schema import FieldError, Prompts, Schema, is_token_list, read_request
 from despina_frontend.api.usage import UsageFields, usage_fields
 from despina_frontend.http.body import Body
 from despina_frontend.http.delivery import Delivery
+from despina_frontend.triton.aliases import stands_in_for_openai
 from despina_frontend.triton.gateway import Gateway, gateway_of
 from despina_wire.embedding import Embedded, EmbeddingRequest
 from despina_wire.events import Done
@@ -76,12 +78,16 @@ class EmbeddingList(UsageFields):
 )
 async def create_embedding(request: Request) -> Response:
     body = await read_request(request, CreateEmbeddingRequest)
-    return Delivery(_embed(gateway_of(request), body), stream=False)
+    return Delivery(_embed(gateway_of(request), request.app.state.openai_tokens, body), stream=False)
 
 
-async def _embed(gateway: Gateway, body: CreateEmbeddingRequest) -> AsyncGenerator[Body, None]:
+async def _embed(
+    gateway: Gateway, openai_tokens: OpenAiTokens, body: CreateEmbeddingRequest
+) -> AsyncGenerator[Body, None]:
     request = body.to_wire()
     model = await gateway.find(body.model, "embedding")
+    if stands_in_for_openai(body.model, model) and any(isinstance(each, list) for each in request.input):
+        request.input = await openai_tokens.as_text(gateway, model, request)
     items: dict[int, Body] = {}
     with gateway.call(model, request) as call:
         async for event in call:
@@ -92,7 +98,11 @@ async def _embed(gateway: Gateway, body: CreateEmbeddingRequest) -> AsyncGenerat
             elif isinstance(event, Done):
                 totals = usage_fields(event, body.return_stage_metrics)
                 totals["usage"] = {name: totals["usage"][name] for name in ("prompt_tokens", "total_tokens")}
-                yield {"object": "list", "model": model.id, "data": [items[index] for index in sorted(items)]} | totals
+                yield {
+                    "object": "list",
+                    "model": model.name,
+                    "data": [items[index] for index in sorted(items)],
+                } | totals
 
 
 def _json_floats(vector: bytes) -> msgspec.Raw:

@@ -231,7 +231,7 @@ async def generate_reply(
         await loader_of(request).load(reply_format.request)
     else:
         model = await gateway.find(options.model, "completion")
-    head = reply_format.head(options, model.id)
+    head = reply_format.head(options, model.name)
     size = ReplySize(reply_format.request, options.stream, model.description.context_length if model.description else 0)
     splitter, choices = DeltaSplitter(reply_format.request.n, reply_format.scores_prompt), ChoiceAccumulator()
     with gateway.call(model, reply_format.request, stream=options.stream) as call:

@@ -9,12 +9,14 @@ from typing import Annotated, Literal, NotRequired
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
+from msgspec.structs import replace
 from prometheus_client import generate_latest
 from typing_extensions import TypedDict
 
 from despina_frontend.api.openapi import describe
 from despina_frontend.http.body import Body
 from despina_frontend.metrics import REGISTRY
+from despina_frontend.triton.aliases import DEFAULT
 from despina_frontend.triton.gateway import gateway_of, model_not_found
 from despina_frontend.triton.replicas import Replica
 from despina_wire.catalogue import ServedModel
@@ -30,6 +32,8 @@ class ModelCard(TypedDict):
     """The fields after `failure` come once the model has been loaded."""
 
     id: str
+    root: str
+    """The model's own id, where `id` is an alias."""
     object: Literal["model"]
     created: int
     owned_by: str
@@ -57,15 +61,17 @@ class Health(TypedDict):
 
 @router.get("/models", summary="List the models", openapi_extra=describe(returns=ModelList))
 async def list_models(request: Request) -> JSONResponse:
-    return JSONResponse({"object": "list", "data": [_card(model) for model in await gateway_of(request).models()]})
+    return JSONResponse({"object": "list", "data": [_card(model) for model in await gateway_of(request).listing()]})
 
 
 @router.get("/models/{name:path}", summary="Describe a model", openapi_extra=describe(returns=ModelCard))
 async def get_model(request: Request, name: str) -> JSONResponse:
-    models = await gateway_of(request).models()
+    gateway = gateway_of(request)
+    models = await gateway.listing()
+    target = gateway.aliases.target(name, models) if gateway.aliases.is_alias(name, models) else name
     for model in models:
-        if model.id == name:
-            return JSONResponse(_card(model))
+        if target in (DEFAULT, model.id):
+            return JSONResponse(_card(replace(model, alias=name)))
     raise model_not_found(name, models)
 
 
@@ -85,7 +91,7 @@ async def ready(request: Request, any_model: Annotated[str | None, Query(alias="
 
 
 def _card(model: ServedModel) -> Body:
-    card = {"id": model.id, "object": "model", "created": model.created, "owned_by": "despina"}
+    card = {"id": model.name, "root": model.id, "object": "model", "created": model.created, "owned_by": "despina"}
     card |= {"jobs": model.jobs, "ensemble": model.ensemble, "parent": model.parent, "state": model.state}
     if failure := model.failure or model.outage:
         card["failure"] = failure

@@ -12,6 +12,8 @@ class Policy:
     request_seconds: int = REQUEST_SECONDS
     """0 means no deadline."""
     allowed_hosts: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)
+    served_names: list[str] = field(default_factory=list)
     is_draining: bool = False
     open_requests: int = 0
     """Requests that began before a drain, which waits for them."""

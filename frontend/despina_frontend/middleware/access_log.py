@@ -12,8 +12,8 @@ from despina_frontend.middleware.auth import HEALTH_PATHS
 from despina_wire.logs import fields, request_id, request_log
 
 _VALID_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-_FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
-_UNLOGGED_PATHS = (*HEALTH_PATHS, "/metrics")
+FIRST_MESSAGES = ("http.response.start", "websocket.http.response.start", "websocket.accept")
+UNLOGGED_PATHS = (*HEALTH_PATHS, "/metrics")
 
 
 class AccessLogMiddleware:
@@ -27,12 +27,12 @@ class AccessLogMiddleware:
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
-            if message["type"] in _FIRST_MESSAGES:
+            if message["type"] in FIRST_MESSAGES:
                 status = message.get("status", 101)
                 message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", name.encode())]}
             await send(message)
 
-        if scope["path"] in _UNLOGGED_PATHS:
+        if scope["path"] in UNLOGGED_PATHS:
             await self._app(scope, receive, send_with_id)
             return
         try:

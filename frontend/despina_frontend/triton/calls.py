@@ -9,6 +9,7 @@ import msgspec
 
 from despina_frontend.metrics import RETRIES, CallMetrics
 from despina_frontend.middleware.limits import TIMED_OUT, deadline
+from despina_frontend.tracing import CallTrace
 from despina_frontend.triton.replicas import Replica, Target, leased
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
@@ -100,6 +101,7 @@ class Call:
         request: msgspec.Struct,
         targets: list[Target],
         metrics: CallMetrics,
+        trace: CallTrace | None,
         *,
         stream: bool,
         uploads: Uploads | None,
@@ -113,6 +115,7 @@ class Call:
         self._uploads = uploads
         self._untried = targets[:MAX_TRIES]
         self._metrics = metrics
+        self._trace = trace
         self._buffer = EventBuffer()
         self._held_back: list[Event] = []
         self._was_accepted = False
@@ -164,6 +167,8 @@ class Call:
             last = logged_failure(error)
         finally:
             self._buffer.add([last])
+            if self._trace:
+                self._trace.fail(last)
 
     async def _try(self, replica: Replica, models: list[ServedModel]) -> Failed:
         """Run the call on one replica, and return why it failed. After a `Done`, the result is never read."""
@@ -210,6 +215,8 @@ class Call:
             self._buffer.add([*self._held_back, *events])
             self._held_back = []
         self._metrics.observe(events)
+        if self._trace:
+            self._trace.observe(events)
 
     def _fail(self, cause: Failed, has_stopped: bool) -> None:
         """A stage that fails leaves other models, or a thinker, at work, and the stream open until they are stopped."""

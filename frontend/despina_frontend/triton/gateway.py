@@ -9,37 +9,29 @@ from contextlib import suppress
 import msgspec
 from fastapi import Request
 from msgspec.structs import replace
+from opentelemetry.trace import Tracer
 
 from despina_frontend.metrics import OPEN_CALLS, CallMetrics
 from despina_frontend.middleware.auth import current_owner
+from despina_frontend.tracing import CallTrace
+from despina_frontend.triton.aliases import DEFAULT, OPENAI_IMAGE_NAMES, Aliases, stands_in_for_openai
 from despina_frontend.triton.calls import Call, Uploads, cancel_work
 from despina_frontend.triton.replicas import Replica, ReplicaGroup, ReplicaPool, any_serving, not_ready
 from despina_frontend.triton.routing import holders_of, route
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, cannot_honour, unavailable
 from despina_wire.logs import prompt_log
-from despina_wire.requests import ChatRequest, TokenizeRequest
+from despina_wire.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from despina_wire.sampling import Lora, Sampling
 from despina_wire.tts import SpeechParams
 from despina_wire.turn import VadRequest
 
-_IMAGE_ALIASES = (
-    *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
-    *("gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5", "gpt-image-2", "gpt-image-2-2026-04-21"),
-)
-_OPENAI_ALIASES = (
-    *("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
-    *("tts-1", "tts-1-hd", "gpt-4o-mini-tts"),
-    *("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002"),
-    *_IMAGE_ALIASES,
-)
-_ALIASES = ("", "default", *_OPENAI_ALIASES)
-"""Names that stand for the first model served for a job."""
-
 
 class Gateway:
-    def __init__(self, tritons: Iterable[str]) -> None:
+    def __init__(self, tritons: Iterable[str], aliases: Aliases | None = None, tracer: Tracer | None = None) -> None:
         """Each of `tritons` is HOST:PORT."""
+        self.aliases = aliases or Aliases({}, ())
+        self._tracer = tracer
         self._pool = ReplicaPool(tritons)
         self._calls: set[Call] = set()
         OPEN_CALLS.set_function(lambda: self.open_calls)
@@ -56,6 +48,17 @@ class Gateway:
         """Polled afresh."""
         await self._pool.refresh()
         return self._pool.models
+
+    async def listing(self) -> list[ServedModel]:
+        """The models, and each again under the aliases that it has."""
+        models = await self.models()
+        aliases = self.aliases.listed(models)
+        aliased = [
+            (name, model) for name, target in aliases.items() for model in models if target in (DEFAULT, model.id)
+        ]
+        first = dict(reversed(aliased))
+        listed = [replace(first[name], alias=name) for name in aliases if name in first]
+        return [*(model for model in models if model.id not in aliases), *listed]
 
     async def require_ready(self, *, wholly: bool = True) -> list[ServedModel]:
         """Each model needs one replica that has it. Without `wholly`, any serving replica is enough."""
@@ -74,34 +77,38 @@ class Gateway:
         return models
 
     async def find(self, name: str, job: str, beside: ServedModel | None = None) -> ServedModel:
-        """The model may not be loaded yet; a call loads it. An alias prefers a model on `beside`'s Triton."""
+        """The model may not be loaded yet; a call loads it. A default is a model on `beside`'s Triton, if possible."""
         models = await self._recent_models()
-        capable = self._for_job(job, beside)
-        if named := [model for model in capable if model.id == name] or (capable if name in _ALIASES else []):
-            return named[0]
+        capable, target = self._for_job(job, beside), self._target(name)
+        if named := [model for model in capable if target in (DEFAULT, model.id)]:
+            return self._as_named(named[0], name)
         if not any_serving(self.replicas):  # Only a serving replica lists its adapters.
             raise not_ready(self.replicas)
-        if model := next((model for model in models if model.id == name), None):
+        if model := next((model for model in models if model.id == target), None):
             hint = "video is made in a chat" if "video" in model.jobs else "/v1/models lists its jobs"
             raise RequestError(f"The model '{name}' does not serve {job}; {hint}.", "model")
         if group := next((group for group in self._pool.groups if not group.known), None):  # It may have the model.
             raise self._unknown_group_error(group)
         if not capable:
             raise RequestError(f"No model is served for {job}.", "model", status=404, code="model_not_found")
-        raise model_not_found(name, capable)
+        raise model_not_found(name, [*capable, *(each for each in await self.listing() if each.alias)], target)
 
     async def find_chat_model(self, name: str, request: ChatRequest) -> ServedModel:
         """If a request with media names no model, it gets the first that can take them."""
+        return self._as_named(await self._chat_model(name, request), name)
+
+    async def _chat_model(self, name: str, request: ChatRequest) -> ServedModel:
         model = await self.find(name, "chat")
-        if "audio" not in model.jobs and (hearing := self._hearing_model(name, model, request)):
+        is_default = self._target(name) == DEFAULT
+        if "audio" not in model.jobs and (hearing := self._hearing_model(is_default, model, request)):
             return hearing
-        if request.speech and name in _ALIASES and not self._for_job("speech"):
+        if request.speech and is_default and not self._for_job("speech"):
             model = next(iter(self._for_job("voice")), model)
         param = _first_param(request, "image", "video")
         if not param or "vision" in model.jobs:
             return model
         vision_models = self._for_job("vision")
-        if vision_models and name in _ALIASES:
+        if vision_models and is_default:
             return vision_models[0]
         remedy = f"use {', '.join(each.id for each in vision_models)}" if vision_models else "no served model does"
         cause = model.description and model.description.why_no_images
@@ -121,14 +128,14 @@ class Gateway:
         """The image or video model that a chat request is meant for. None if it is meant for a language model."""
         models = await self._recent_models()
         image_models = [model for model in models if {"image", "video"} & set(model.jobs)]
-        if any(model.id == name for model in models) or name not in _ALIASES:
-            return next((model for model in image_models if model.id == name), None)
+        if (target := self._target(name)) != DEFAULT:
+            return next((self._as_named(model, name) for model in image_models if model.id == target), None)
         for job in ("video", "image"):
             if isinstance(modalities, list) and job in modalities and self._for_job(job):
-                return self._for_job(job)[0]
-        if name in _IMAGE_ALIASES:
+                return await self.find(name, job)
+        if name in OPENAI_IMAGE_NAMES:
             return await self.find(name, "image")
-        return image_models[0] if image_models and not self._for_job("chat") else None
+        return self._as_named(image_models[0], name) if image_models and not self._for_job("chat") else None
 
     def call(
         self,
@@ -144,17 +151,22 @@ class Gateway:
 
         `stream` says that the client gets the events as they come.
         """
+        if stands_in_for_openai(model.name, model) and (param := _token_ids_param(request)):
+            cause = f"under the name '{model.name}' its token ids would be OpenAI's, which '{model.id}' does not share"
+            raise cannot_honour(param, f"{cause}; to send that model's own, name it by its id")
         if hasattr(request, "owner"):
             request.owner = current_owner.get()
         if model.parent and isinstance(request, Sampling):
             lora = request.lora or Lora(name=model.id)
             request = replace(request, lora=replace(lora, other_names=[*lora.other_names, model.id]))
-        if prompt_log.isEnabledFor(logging.INFO) and not isinstance(request, VadRequest):  # Many come each second.
+        is_notable = not isinstance(request, VadRequest)  # Many of those come each second.
+        if is_notable and prompt_log.isEnabledFor(logging.INFO):
             logged = msgspec.json.encode(request, enc_hook=lambda blob: f"({len(blob.data)} bytes)")
             prompt_log.info("To '%s': %s", model.id, logged.decode())
         targets = route(self.replicas, [*self._path(model, request), *([then] if then else [])], request)
         metrics = CallMetrics((then or model).id)
-        call = Call(call_id or uuid.uuid4().hex, request, targets, metrics, stream=stream, uploads=uploads)
+        trace = CallTrace(self._tracer, then or model, request) if self._tracer and is_notable else None
+        call = Call(call_id or uuid.uuid4().hex, request, targets, metrics, trace, stream=stream, uploads=uploads)
         self._calls.add(call)
         call.task.add_done_callback(lambda _: self._calls.discard(call))
         return call
@@ -179,22 +191,29 @@ class Gateway:
 
     async def _find_either(self, name: str, job: str, other_job: str) -> ServedModel:
         await self._recent_models()
-        is_chosen = name in _ALIASES and not self._for_job(job)
-        named = (model for model in self._for_job(other_job) if is_chosen or model.id == name)
-        return next(named, None) or await self.find(name, job)
+        target = self._target(name)
+        is_chosen = target == DEFAULT and not self._for_job(job)
+        is_other = any(is_chosen or model.id == target for model in self._for_job(other_job))
+        return await self.find(name, other_job if is_other else job)
+
+    def _target(self, name: str) -> str:
+        return self.aliases.target(name, self._pool.models)
+
+    def _as_named(self, model: ServedModel, name: str) -> ServedModel:
+        return replace(model, alias=name) if self.aliases.is_alias(name, self._pool.models) else model
 
     def _for_job(self, job: str, beside: ServedModel | None = None) -> list[ServedModel]:
         """The models that can do the job. Those that share a Triton with `beside` come first."""
         capable = [model for model in self._pool.models if job in model.jobs]
         return sorted(capable, key=lambda model: not holders_of(self.replicas, [beside, model])) if beside else capable
 
-    def _hearing_model(self, name: str, deaf: ServedModel, request: ChatRequest) -> ServedModel | None:
+    def _hearing_model(self, is_default: bool, deaf: ServedModel, request: ChatRequest) -> ServedModel | None:
         """The model that takes a request in place of one that cannot hear it, even through Whisper."""
         wants_tracks = bool(request.mm_processor_kwargs.get("use_audio_in_video"))
         if not (wants_tracks or (request.has_attachment("audio") and not self._for_job("transcription"))):
             return None
         hearing = self._for_job("audio")
-        if hearing and name in _ALIASES:
+        if hearing and is_default:
             return hearing[0]
         remedy = f"use {', '.join(each.id for each in hearing)}" if hearing else "no served model does"
         if wants_tracks:
@@ -246,9 +265,17 @@ def gateway_of(request: Request) -> Gateway:
     return gateway
 
 
-def model_not_found(name: str, served: list[ServedModel]) -> RequestError:
-    message = f"The model '{name[:200]}' is not served. Served: {', '.join(model.id for model in served)}."
+def model_not_found(name: str, served: list[ServedModel], target: str = "") -> RequestError:
+    missing = f"is an alias of '{target}', which is not served" if target and target != name else "is not served"
+    message = f"The model '{name[:200]}' {missing}. Served: {', '.join(model.name for model in served)}."
     return RequestError(message, "model", status=404, code="model_not_found")
+
+
+def _token_ids_param(request: msgspec.Struct) -> str | None:
+    """The first of OpenAI's fields in which the request has token ids."""
+    if isinstance(request, CompletionRequest) and not all(isinstance(each, str) for each in request.prompt):
+        return "prompt"
+    return "logit_bias" if isinstance(request, Sampling) and request.logit_bias else None
 
 
 def _first_param(request: ChatRequest, *kinds: str) -> str | None:

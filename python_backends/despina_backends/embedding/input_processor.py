@@ -10,6 +10,7 @@ from despina_backends.llm.truncation import Affixes, cut
 from despina_wire.embedding import EmbeddingRequest
 from despina_wire.errors import RequestError, context_exceeded
 
+_SEND_TEXT = "LangChain sends text with check_embedding_ctx_length=False"
 _CHARACTERS_PER_TOKEN = 16
 _MARGIN_TOKENS = 128
 """A long text is read only as far as shows it to be too long. The word at that cut may split into this many more."""
@@ -68,12 +69,15 @@ class EmbeddingInputProcessor:
 
     def _check_token_ids(self, token_ids: list[int], param: str) -> None:
         """Some clients send the ids of OpenAI's tokenizer, which would give a vector that means nothing."""
+        if not (self._prefix or self._suffix):
+            cause = "this model adds no special tokens by which its ids could be told from OpenAI's"
+            raise RequestError(f"'{param}' must be text, since {cause}; {_SEND_TEXT}.", param)
         ends = token_ids[: len(self._prefix)] + token_ids[len(token_ids) - len(self._suffix) :]
         if ends != self._prefix + self._suffix or max(token_ids) >= self._vocab_size:
             form = ", ".join([*map(str, self._prefix), "...", *map(str, self._suffix)])
             raise RequestError(
                 f"'{param}' must hold this model's own token ids, as /tokenize gives them: [{form}], each below "
-                f"{self._vocab_size}. Or send text; LangChain does with check_embedding_ctx_length=False.",
+                f"{self._vocab_size}. Or send text; {_SEND_TEXT}.",
                 param,
             )
 

@@ -8,12 +8,16 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, Normalize
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from despina_backends.embedding import build
 from despina_backends.embedding.config import POOLINGS, load_embedding_config
+from despina_backends.embedding.input_processor import EmbeddingInputProcessor
 from despina_backends.runtime import builder
 from despina_backends.runtime.builder import build_in_child
-from despina_wire.errors import SetupError
+from despina_wire.embedding import EmbeddingRequest
+from despina_wire.errors import RequestError, SetupError
 from support.embedders import ENCODERS, TEXTS, WIDTH, embed, write_embedder
 
 pytestmark = pytest.mark.slow
@@ -103,3 +107,10 @@ def test_a_trace_that_holds_only_for_its_example_is_refused(folder, monkeypatch)
     monkeypatch.setitem(build._POOLERS, "mean", lambda states, _: states[:, 0] * (1 if states.shape[1] < 9 else -1))
     with pytest.raises(SetupError, match="does not give the model's own vectors"):
         embed(folder)
+
+
+def test_a_model_that_adds_no_special_tokens_takes_no_token_ids():
+    processor = EmbeddingInputProcessor(Tokenizer(WordLevel({"a": 0, "b": 1})), "", 2, 8)
+    assert processor.read(EmbeddingRequest(input="b"))[0].tolist() == [1]
+    with pytest.raises(RequestError, match=r"'input\[0\]' must be text.*check_embedding_ctx_length"):
+        processor.read(EmbeddingRequest(input=[[1, 0]]))

@@ -30,8 +30,8 @@ def minilm():
     return SentenceTransformer(MINILM, device="cpu")
 
 
-def vectors(server, given, **fields):
-    reply = server.client.embeddings.create(model="text-embedding-3-small", input=given, **fields)
+def vectors(server, given, model="text-embedding-3-small", **fields):
+    reply = server.client.embeddings.create(model=model, input=given, **fields)
     assert [item.index for item in reply.data] == list(range(len(reply.data)))
     return np.array([item.embedding for item in reply.data])
 
@@ -62,7 +62,7 @@ def test_token_ids_from_tokenize_give_the_texts_vector(embedder, minilm):
     assert (ids, counted["max_model_len"]) == (minilm.tokenizer(TEXTS[0]).input_ids, 256)
     assert "a cat sits" in embedder.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
     for given in (ids, [ids]):
-        np.testing.assert_allclose(vectors(embedder, given), minilm.encode(TEXTS[:1]), atol=1e-5)
+        np.testing.assert_allclose(vectors(embedder, given, MINILM), minilm.encode(TEXTS[:1]), atol=1e-5)
 
 
 def test_dimensions_keeps_the_start_at_unit_length(embedder, minilm):

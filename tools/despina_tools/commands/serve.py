@@ -112,7 +112,9 @@ async def _serve(
 
         if listener is not None:  # Before the models, for the same reason as the ports.
             from despina_frontend.store.store import open_store
+            from despina_frontend.tracing import open_tracer
 
+            tracer = await stack.enter_async_context(open_tracer())
             store = await stack.enter_async_context(open_store(settings.store, settings.store_days))
         if triton_http is not None:
             from despina_tools.supervisor.http import serve_guarded
@@ -131,7 +133,10 @@ async def _serve(
             from despina_frontend.server import run_frontend
 
             policy = Policy(settings.api_key, settings.cors_origin, settings.request_timeout, settings.allow_host)
-            running = run_frontend(listener, tritons, store, policy, settings.allow_media_host, settings.output_root)
+            policy.aliases, policy.served_names = settings.alias, settings.served_model_name
+            running = run_frontend(
+                listener, tritons, store, policy, tracer, settings.allow_media_host, settings.output_root
+            )
             frontend = await stack.enter_async_context(running)
             drains.insert(0, frontend.drain)  # Its open requests may yet need a Triton that takes work.
             url = f"http://{address(settings.host, listener.getsockname()[1])}"
@@ -198,6 +203,8 @@ async def announce_api(gateway: "Gateway", url: str, tritons: list[str], needs_k
             break
         await asyncio.sleep(0.1)
     names, key = ", ".join(model.id for model in models), ' -H "Authorization: Bearer $DESPINA_API_KEY"' * needs_key
+    for target in gateway.aliases.unserved(models):
+        log.warning("An --alias stands for '%s', which is not served, so it answers 404. Served: %s.", target, names)
     lines = [
         f"Despina is ready at {url}/v1 with {names} (Triton's gRPC is at {', '.join(tritons)})",
         f"  Playground: {url}/",

@@ -102,7 +102,7 @@ async def _reply(
     events: AsyncGenerator[Event, None], model: ServedModel, options: ReplyOptions
 ) -> AsyncGenerator[Body, None]:
     """A stream's chunks, or the one body that they fold into. What a language model writes first is the reasoning."""
-    head = ChatFormat.head(options, model.id)
+    head = ChatFormat.head(options, model.name)
 
     def reply(message: Body, finish_reason: str | None = None) -> Body:
         choice = {"index": 0, "finish_reason": finish_reason, "logprobs": None}

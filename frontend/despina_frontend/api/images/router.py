@@ -92,7 +92,7 @@ async def _respond(request: Request, body: ImageGenerationRequest) -> Response:
         return LateResponse(partial(_unstreamed, request, events, body, destination))
     is_omni_edit = wanted.images and body.bot_task and not wanted.partial_images
     if (body.stream_format or ("chunks" if is_omni_edit else "events")) == "chunks":
-        return Delivery(omni_chunks(events, model.id, with_stages), True, OMNI_CHUNKS)
+        return Delivery(omni_chunks(events, model.name, with_stages), True, OMNI_CHUNKS)
     prefix = "image_edit" if wanted.images else "image_generation"
     return Delivery(openai_events(events, prefix, wanted.quality, with_stages), True, TYPED_EVENTS)
 

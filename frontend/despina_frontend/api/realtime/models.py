@@ -39,7 +39,7 @@ class Models:
 
     @property
     def chat_id(self) -> str:
-        return self.chat.id if self.chat else ""
+        return self.chat.name if self.chat else ""
 
     def require_speech(self, param: str) -> None:
         if not self.can_speak:
@@ -96,8 +96,8 @@ async def ask(gateway: Gateway, model: ServedModel, request: msgspec.Struct, ans
 
 async def _served_name(gateway: Gateway, name: str) -> str:
     """Clients send OpenAI's newest names by default, so all of that family stand for the default model."""
-    is_alias = name in ("default", "whisper-1") or _OPENAI_NAME.match(name)
-    return "" if is_alias and all(model.id != name for model in await gateway.models()) else name
+    is_default = name in ("default", "whisper-1") or _OPENAI_NAME.match(name)
+    return "" if is_default and all(model.name != name for model in await gateway.listing()) else name
 
 
 async def _first(gateway: Gateway, job: str) -> ServedModel | None:

@@ -237,7 +237,7 @@ class ResponseService:
             raise RequestError("'background' needs 'store', or the response could never be read.", "background")
         model = await self.prepare(translation)
         attach_fetched_images(turn.inputs, translation.chat)
-        builder = ResponseBuilder(translation, model.id)
+        builder = ResponseBuilder(translation, model.name)
         call = self._gateway.call(
             model, translation.chat, call_id=builder.id, stream=translation.options.stream or translation.background
         )

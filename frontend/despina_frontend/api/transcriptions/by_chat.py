@@ -155,6 +155,7 @@ class _ClipTranscriber:
             total.time_ms += report.time_ms
             total.units_in += report.units_in
             total.units_out += report.units_out
+            total.ended_ns = report.ended_ns
 
 
 def _refuse_timestamps(form: TranscriptionForm, model: ServedModel) -> None:

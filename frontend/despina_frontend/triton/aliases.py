@@ -1,0 +1,63 @@
+"""The names that stand for a model, besides its id."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from despina_wire.catalogue import ServedModel
+
+DEFAULT = "default"
+"""Stands for the first model that is served for a job."""
+
+OPENAI_IMAGE_NAMES = (
+    *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
+    *("gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5", "gpt-image-2", "gpt-image-2-2026-04-21"),
+)
+_DEFAULT_NAMES = (
+    *("", DEFAULT),
+    *("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
+    *("tts-1", "tts-1-hd", "gpt-4o-mini-tts"),
+    *("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002"),
+    *OPENAI_IMAGE_NAMES,
+)
+_OPENAI_NAME = re.compile(r"gpt-[3-9]|chatgpt-|o[1-9](-|$)|text-embedding-(3|ada)-|(text-)?davinci-|babbage-")
+_MAX_LENGTH = 256
+"""Of a name that a pattern catches, since each chunk of a stream repeats it."""
+
+
+class Aliases:
+    def __init__(self, aliases: dict[str, str], served_names: Iterable[str]) -> None:
+        """An alias is a name, or a pattern with `*`, and its model. `served_names` are for the first model of all."""
+        self._served_names = list(served_names)
+        self._exact = {name: target for name, target in aliases.items() if "*" not in name}
+        self._patterns = {name.replace("[", "[[]"): target for name, target in aliases.items() if "*" in name}
+
+    def target(self, name: str, models: list[ServedModel]) -> str:
+        """The id that a name stands for, or `DEFAULT`. That model need not be served."""
+        if named := self._operators_target(name, models):
+            return named
+        return DEFAULT if name in _DEFAULT_NAMES and all(model.id != name for model in models) else name
+
+    def is_alias(self, name: str, models: list[ServedModel]) -> bool:
+        return bool(self._operators_target(name, models))
+
+    def listed(self, models: list[ServedModel]) -> dict[str, str]:
+        """Each name that is no pattern, with its target."""
+        return {name: models[0].id for name in self._served_names if models} | self._exact
+
+    def unserved(self, models: list[ServedModel]) -> list[str]:
+        """The targets that are no model's id."""
+        targets = dict.fromkeys([*self._exact.values(), *self._patterns.values()])
+        return [target for target in targets if target not in (DEFAULT, *(model.id for model in models))]
+
+    def _operators_target(self, name: str, models: list[ServedModel]) -> str:
+        if target := self.listed(models).get(name):
+            return target
+        if name in _DEFAULT_NAMES or len(name) > _MAX_LENGTH or any(model.id == name for model in models):
+            return ""
+        return next((target for pattern, target in self._patterns.items() if fnmatchcase(name, pattern)), "")
+
+
+def stands_in_for_openai(name: str, model: ServedModel) -> bool:
+    """Whether a client that asked for `name` takes the model for one of OpenAI's, and so has tiktoken's token ids."""
+    return name != model.id and bool(_OPENAI_NAME.match(name))
