@@ -66,7 +66,7 @@ class Gateway:
         if not wholly and any_serving(self.replicas):
             return models
         for group in self._pool.groups:
-            if not (group.known or any_serving(group.replicas)):
+            if not group.is_known:
                 raise self._unknown_group_error(group)
         for model in models:
             holders = [replica for replica in self.replicas if replica.record_of(model)]
@@ -87,7 +87,7 @@ class Gateway:
         if model := next((model for model in models if model.id == target), None):
             hint = "video is made in a chat" if "video" in model.jobs else "/v1/models lists its jobs"
             raise RequestError(f"The model '{name}' does not serve {job}; {hint}.", "model")
-        if group := next((group for group in self._pool.groups if not group.known), None):  # It may have the model.
+        if group := next((group for group in self._pool.groups if not group.is_known), None):  # It may have the model.
             raise self._unknown_group_error(group)
         if not capable:
             raise RequestError(f"No model is served for {job}.", "model", status=404, code="model_not_found")

@@ -163,6 +163,8 @@ class ReplicaGroup:
     replicas: list[Replica] = field(default_factory=list)
     known: list[ServedModel] = field(default_factory=list)
     """Its models as last seen, so that an alias keeps its meaning while the group is down."""
+    is_known: bool = False
+    """Whether it has said what it serves, which may be nothing."""
 
 
 class ReplicaPool:
@@ -184,7 +186,8 @@ class ReplicaPool:
         for group in self.groups:
             serving = [model for each in group.replicas if each.is_serving for model in each.catalogue.models]
             reported = [model for each in group.replicas for model in each.catalogue.models]
-            group.known = serving or group.known or reported
+            group.known = serving if any_serving(group.replicas) else group.known or reported
+            group.is_known |= bool(group.known) or any_serving(group.replicas)
             for model in serving or [_as_absent(model) for model in group.known]:
                 best[model.id] = min(best.get(model.id, model), model, key=_state_rank)
         adapters = [(base, name) for base in best.values() if base.description for name in base.description.adapters]

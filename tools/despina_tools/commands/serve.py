@@ -202,14 +202,15 @@ async def announce_api(gateway: "Gateway", url: str, tritons: list[str], needs_k
             models = await gateway.require_ready()
             break
         await asyncio.sleep(0.1)
-    names, key = ", ".join(model.id for model in models), ' -H "Authorization: Bearer $DESPINA_API_KEY"' * needs_key
+    names = ", ".join(model.id for model in models) or "no model for the API"
+    key = ' -H "Authorization: Bearer $DESPINA_API_KEY"' * needs_key
     for target in gateway.aliases.unserved(models):
         log.warning("An --alias stands for '%s', which is not served, so it answers 404. Served: %s.", target, names)
     lines = [
         f"Despina is ready at {url}/v1 with {names} (Triton's gRPC is at {', '.join(tritons)})",
         f"  Playground: {url}/",
     ]
-    if example := _example(url, models[0]):
+    if example := models and _example(url, models[0]):
         lines.append(f"  {example}{key}")
     log.info("%s", "\n".join(lines))
 

@@ -9,7 +9,8 @@ import ast
 import copy
 
 from despina_tools.supervisor.ensembles import chain, is_chain
-from despina_tools.supervisor.repository import Entry, Repository
+from despina_tools.supervisor.folders import Entry
+from despina_tools.supervisor.repository import Repository
 from despina_wire import tensors
 from despina_wire.errors import SetupError
 from despina_wire.logs import log

@@ -26,7 +26,8 @@ from despina_wire.errors import SetupError
 from despina_wire.logs import is_json, relay
 
 if TYPE_CHECKING:  # The child process should not wait for Triton's client to import.
-    from despina_tools.supervisor.repository import Entry, Repository
+    from despina_tools.supervisor.folders import Entry
+    from despina_tools.supervisor.repository import Repository
 
 _RENEWAL_SECONDS = 3600
 _STAGE_BYTES = 100 << 20

@@ -6,30 +6,21 @@ import hashlib
 import re
 import shutil
 import time
-from dataclasses import dataclass
-from graphlib import CycleError
+from dataclasses import replace
 from pathlib import Path
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
 from despina_backends import registry
 from despina_backends.core.gguf.source import served_name
-from despina_backends.core.kind import StageSpec
 from despina_backends.core.options import read_options
 from despina_backends.diffusion.lora import adapter_files
-from despina_tools.supervisor.ensembles import (
-    Config,
-    chain,
-    is_chain,
-    ordered_steps,
-    role_of,
-    stage_config,
-    with_probes,
-)
+from despina_tools.supervisor.ensembles import chain, is_chain, stage_config, with_probes
+from despina_tools.supervisor.folders import Entry, PlainModel, read_folders
 from despina_wire import tensors
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import SetupError
+from despina_wire.logs import log
 
 _LONGEST_NAME = 200
 
@@ -40,65 +31,26 @@ def default_repository() -> Path:
     return packaged if packaged.is_dir() else Path(__file__).parents[3] / "model_repository"
 
 
-@dataclass
-class Entry:
-    """One Triton model: a stage, an ensemble, or `control`."""
-
-    config: Config
-    source: Path | None = None
-    """Its folder in the repository, unless it was made here."""
-
-    @property
-    def name(self) -> str:
-        return str(self.config.name)
-
-    def get(self, parameter: str) -> str:
-        return str(self.config.parameters[parameter].string_value) if parameter in self.config.parameters else ""
-
-    def set(self, parameter: str, value: str) -> None:
-        self.config.parameters[parameter].string_value = value
-
-    @property
-    def role(self) -> str:
-        return role_of(self.name)
-
-    @property
-    def is_python(self) -> bool:
-        return bool(self.config.backend == "python")
-
-    @property
-    def spec(self) -> StageSpec | None:
-        """Only built-in stages have one."""
-        return registry.STAGES.get(self.role) if self.is_python else None
-
-    def has_option(self, parameter: str) -> bool:
-        return self.spec is not None and parameter in self.spec.options.__struct_fields__
-
-    @property
-    def kind(self) -> registry.Kind:
-        """Of an ensemble that is a served model."""
-        return registry.kind_for_jobs(self.get("jobs").split())
-
-    @property
-    def steps(self) -> list[str]:
-        return [step.model_name for step in ordered_steps(self.config)]
-
-
 class Repository:
     def __init__(self, folder: Path) -> None:
-        self.entries = {path.parent.name: _read_entry(path) for path in sorted(folder.glob("*/config.pbtxt"))}
-        if not self.models():
-            raise SetupError(f"{folder} is no model repository: it has no ensemble with a 'jobs' parameter.")
+        self.folder = folder
+        self.entries, self.plain_models = read_folders(folder)
+        if (control := tensors.CONTROL_MODEL) not in self.entries:
+            self.entries[control] = read_folders(default_repository())[0][control]
         for name, entry in self.entries.items():
             if entry.get("load") not in ("", "at_start", "on_first_use"):
                 raise SetupError(f"The 'load' parameter of '{name}' must be at_start or on_first_use.")
-        for name in [tensors.CONTROL_MODEL, *(step for entry in self.entries.values() for step in entry.steps)]:
+        for name in (step for entry in self.entries.values() for step in entry.steps):
             if name not in self.entries:
-                raise SetupError(f"The model repository {folder} has no '{name}' model.")
+                lack = "config.pbtxt that Despina can read for its" if name in self.plain_models else "model"
+                raise SetupError(f"The model repository {folder} has no {lack} '{name}'.")
+        named = {name for name, entry in self.entries.items() if entry.get("checkpoint")}
+        for ensemble in [entry for entry in self.entries.values() if entry.steps]:
+            self._share_checkpoint(ensemble, named)
 
     def models(self) -> list[Entry]:
         """The ensembles that are served. The first for a job is its default."""
-        return [entry for entry in self.entries.values() if entry.get("jobs")]
+        return [entry for entry in self.entries.values() if entry.get("jobs") and entry.steps]
 
     def served_models(self) -> list[ServedModel]:
         return [
@@ -187,6 +139,25 @@ class Repository:
             if entry.spec:
                 read_options({key: entry.get(key) for key in entry.config.parameters}, entry.spec.options)
 
+    def check(self) -> None:
+        """Once the command line has been applied."""
+        if not (self.models() or self.plain_models):
+            cause = "it has no Triton model, and no ensemble with a 'jobs' parameter"
+            raise SetupError(f"{self.folder} is no model repository: {cause}.")
+        for model in self.models():
+            if not self.checkpoint_of(model.name):
+                remedy = f"set 'checkpoint' in its stage '{self.main_stage(model.name).name}'"
+                other = "remove 'jobs' to serve it on Triton's ports alone"
+                raise SetupError(f"The ensemble '{model.name}' has jobs and names no checkpoint; {remedy}, or {other}.")
+        self.reserve_names(self.plain_models)
+
+    def reserve_names(self, plain_models: dict[str, PlainModel]) -> None:
+        """Keep later entries from taking their names. One whose name is taken already cannot be served."""
+        taken = "rename it, since Despina has a model of that name"
+        self.plain_models = {
+            name: replace(model, fault=taken) if name in self.entries else model for name, model in plain_models.items()
+        }
+
     def set_checkpoints(self, by_ensemble: dict[str, str]) -> None:
         names = [model.name for model in self.models()]
         for name, source in by_ensemble.items():
@@ -266,7 +237,7 @@ class Repository:
     def free_suffix(self, names: list[str], label: str) -> str:
         """What makes all these names new. Triton hangs on a space in a name, and fails on a slash or non-ASCII."""
         suffix = ""
-        while any(name + suffix in self.entries for name in names):
+        while any(name + suffix in self.entries or name + suffix in self.plain_models for name in names):
             suffix += "_" if suffix else "--" + re.sub(r"[^A-Za-z0-9._-]", "_", label.replace("/", "--"))
         return suffix
 
@@ -276,6 +247,28 @@ class Repository:
         if not (entry.get("jobs") and entry.kind.voice_stages and is_chain(entry.config)):
             return []
         return [stage.name for stage in self.stages_of(name) if stage.spec in entry.kind.voice_stages]
+
+    def _share_checkpoint(self, ensemble: Entry, named: set[str]) -> None:
+        """Built-in stages take their ensemble's checkpoint, but for those in `named`, which have their own."""
+        stages = self.stages_of(ensemble.name)
+        holders = [self.main_stage(ensemble.name), *(stage for stage in reversed(stages) if stage.spec)]
+        source = next((stage.get("checkpoint") for stage in holders if stage.name in named), "")
+        if ensemble.get("checkpoint"):
+            raise SetupError(f"Move the 'checkpoint' of '{ensemble.name}' to its stage '{holders[0].name}'.")
+        for stage in stages:
+            if not (source and stage.spec) or stage.get("checkpoint") == source:
+                continue
+            if stage.name in named:
+                differ = f"'{stage.name}' names {stage.get('checkpoint')}, and its model is {source}"
+                log.warning("The stage %s. If that is not meant, remove its 'checkpoint'.", differ)
+                continue
+            if shared := stage.get("checkpoint") and stage.name:  # It cannot hold the tokenizers of two models.
+                stage = copy.deepcopy(stage)
+                stage.config.name += self.free_suffix([shared], ensemble.name)
+                self.entries[stage.name] = stage
+                for step in ensemble.config.ensemble_scheduling.step:
+                    step.model_name = stage.name if step.model_name == shared else step.model_name
+            stage.set("checkpoint", source)
 
     def _set_checkpoint(self, ensemble: str, source: str) -> None:
         """A custom stage keeps a checkpoint of its own, unless that is the model's."""
@@ -296,19 +289,3 @@ def _copy_files(source: Path, target: Path) -> None:
         if path.is_file() and "__pycache__" not in (inner := path.relative_to(source)).parts:
             (target / inner).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, target / inner)
-
-
-def _read_entry(path: Path) -> Entry:
-    try:
-        config = text_format.Parse(path.read_text("utf-8-sig"), model_config_pb2.ModelConfig())
-        ordered_steps(config)
-    except UnicodeError:
-        raise SetupError(f"Cannot read {path}: it is not in UTF-8; save it in that encoding.") from None
-    except CycleError:
-        raise SetupError(f"Cannot read {path}: its steps feed each other in a circle.") from None
-    except (OSError, text_format.ParseError) as error:
-        raise SetupError(f"Cannot read {path}: {str(error).rstrip('.')}.") from None
-    if not re.fullmatch(r"[A-Za-z0-9._-]+", path.parent.name):
-        raise SetupError(f"Rename {path.parent}: Triton takes only letters, digits, '.', '_' and '-' in a name.")
-    config.name = path.parent.name
-    return Entry(config, path.parent)

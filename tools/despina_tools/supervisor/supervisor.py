@@ -25,6 +25,7 @@ from despina_tools.supervisor.custom_stages import check_joins, inherit_stages, 
 from despina_tools.supervisor.http import refusal
 from despina_tools.supervisor.loader import Loader
 from despina_tools.supervisor.model_store import ModelStore, find_kind
+from despina_tools.supervisor.plain_models import PlainModels
 from despina_tools.supervisor.processes import temporary_prefix
 from despina_tools.supervisor.recovery import Backoff, Recovery, Watchdog
 from despina_tools.supervisor.repository import Repository, default_repository
@@ -81,14 +82,14 @@ class Supervisor:
             if model.loads_at_start:
                 await store.prepare(model)
         async with self._workspace() as workspace:
-            backoff = Backoff()
+            backoff, plain = Backoff(), PlainModels(workspace / MODELS_FOLDER, self._repository.plain_models)
             while True:
                 began = time.monotonic()
                 try:
-                    await self._serve_once(workspace, store)
+                    await self._serve_once(workspace, store, plain)
                 except* (SetupError, OSError) as faults:
                     fault = faults.exceptions[0]
-                if not self.started.is_set():
+                if not (self.started.is_set() or plain.has_lost_triton):
                     raise fault
                 seconds = backoff.after(time.monotonic() - began)
                 log.warning("%s Starting Triton again in %g s.", fault, seconds)
@@ -169,8 +170,9 @@ class Supervisor:
             async with await asyncio.start_unix_server(self._answer, f"\0{socket_name}"):
                 yield folder
 
-    async def _serve_once(self, workspace: Path, store: ModelStore) -> None:
+    async def _serve_once(self, workspace: Path, store: ModelStore, plain: PlainModels) -> None:
         """Run one Triton. The fault that ends it is raised, alone or in a group."""
+        plain.has_lost_triton = False
         async with run_triton(workspace, self._settings) as triton:
             await triton.wait_until_live()
             self._loader = loader = Loader(triton, self._repository, workspace / MODELS_FOLDER)
@@ -185,6 +187,12 @@ class Supervisor:
                     for model in self._models:
                         if model.loads_at_start:
                             await (residency.load_or_report if self.started.is_set() else residency.load)(model)
+                    loading = tasks.create_task(plain.start(triton))
+                    if not self.started.is_set():
+                        await loading
+                        if plain.has_lost_triton:
+                            raise SetupError("Triton died.")
+                    tasks.create_task(plain.watch(triton, tasks))
                     tasks.create_task(residency.retry_failed_models())
                     tasks.create_task(residency.keep_within_budget())
                     tasks.create_task(residency.grow_kv_caches())
@@ -193,6 +201,7 @@ class Supervisor:
                     await Recovery(loader, residency, self._models, watchdog).watch(tasks)
             finally:
                 self._loader = self._residency = None
+                plain.stop(triton)
                 await residency.close()
 
     @contextmanager
@@ -251,6 +260,7 @@ def adapt_repository(repository: Repository, settings: Settings, kinds: list[Kin
         repository.serve_only(list(zip(sources, models, strict=True)))
     if adds_vad:
         repository.entries[models[-1].name].set("load", "on_first_use")
+    repository.check()
     check_joins(repository)
     repository.override(settings.parameters)
     repository.set_devices(settings.devices)

@@ -35,6 +35,7 @@ MODELS_FOLDER = "models"
 _LOG_LINE = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ \S+\] ")
 _HARMLESS = re.compile(r"E.* (ensemble_scheduler\.cc:.*unable to create stream for |.*CudaDriverHelper has not been)")
 """With no GPU, Triton logs these as errors, and then does without."""
+_SCRIPT = re.compile(rf"/{MODELS_FOLDER}/([^/]+)/\d+/.+\.py$")
 _DISMISSAL_SECONDS = 2
 _RESTRICTED = "model-repository,logging"
 _PROBE_SECONDS, _MISSED_PROBES = 4, 5
@@ -51,6 +52,12 @@ class StageProcess:
     def is_alive(self) -> bool:
         with suppress(psutil.NoSuchProcess):
             return self.process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    @property
+    def is_zombie(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return self.process.status() == psutil.STATUS_ZOMBIE
         return False
 
     async def dismiss(self) -> None:
@@ -108,15 +115,20 @@ class Triton:
         raise SetupError("Triton has stopped answering.")
 
     def stage_processes(self, stages: list[str] | None = None) -> dict[str, StageProcess]:
-        """Those that run. Triton starts each with the path of its model.py, and then the name of its shared memory."""
-        found = {}
+        """Those that run. A stage has one."""
+        found = self.model_processes()
+        return {stage: processes[-1] for stage, processes in found.items() if stages is None or stage in stages}
+
+    def model_processes(self) -> dict[str, list[StageProcess]]:
+        """Triton starts each with the path of its model.py, and then the name of its shared memory."""
+        found: dict[str, list[StageProcess]] = {}
         with suppress(psutil.NoSuchProcess):
             for process in () if self.has_exited else psutil.Process(self._process.pid).children():
                 with suppress(psutil.NoSuchProcess, ValueError):
                     _, script, region, *_ = process.cmdline()
-                    if script.endswith("/model.py"):
-                        found[Path(script).parts[-3]] = StageProcess(process, Path(region).name)
-        return {stage: process for stage, process in found.items() if stages is None or stage in stages}
+                    if name := _SCRIPT.search(script):
+                        found.setdefault(name[1], []).append(StageProcess(process, Path(region).name))
+        return found
 
     async def _read_log(self) -> None:
         assert self._process.stdout is not None
@@ -143,7 +155,8 @@ async def run_triton(workspace: Path, settings: Settings) -> AsyncIterator[Trito
             *program,
             f"--model-repository={link / MODELS_FOLDER}",
             "--model-control-mode=explicit",
-            "--disable-auto-complete-config",
+            # It starts each Python model twice, and only an operator's model may need it.
+            *([] if settings.model_repository else ["--disable-auto-complete-config"]),
             f"--backend-config=python,shm-region-prefix-name={prefix}",
             f"--grpc-address={host}",
             f"--grpc-port={settings.triton_port}",
