@@ -20,6 +20,8 @@ import httpx
 from fastapi import Request
 
 from despina_frontend.http.byte_budget import spend
+from despina_frontend.media_cache import MediaCache
+from despina_frontend.middleware.auth import current_owner
 from despina_wire.errors import RequestError, SetupError
 from despina_wire.packing import MAX_MEDIA_BYTES, Blob, check_file_size
 from despina_wire.requests import Attachment, ChatRequest
@@ -55,11 +57,15 @@ _ALSO_INTERNAL = [ip_network(each) for each in ("192.0.0.0/24", "192.88.99.0/24"
 class Source(Blob):
     """A file as a request gives it: a URL, a data URI or base64. Its `data` is empty until a `FileLoader` loads it."""
 
-    __slots__ = ("text",)
+    __slots__ = ("cache_key", "text", "uuid")
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, uuid: str = "") -> None:
+        """With a `uuid`, the text may be empty."""
         super().__init__(b"")
         self.text = text
+        self.uuid = uuid
+        self.cache_key = b""
+        """The uuid within the request's partition; see `CacheFields.key_files`."""
 
     @property
     def is_url(self) -> bool:
@@ -67,29 +73,50 @@ class Source(Blob):
 
 
 class FileLoader:
-    def __init__(self, allowed_hosts: Iterable[str] = ()) -> None:
+    def __init__(self, allowed_hosts: Iterable[str] = (), cache: MediaCache | None = None) -> None:
         self._allowed = AllowedHosts(allowed_hosts)
+        self._cache = cache
 
     async def load(self, request: ChatRequest) -> None:
         await self.load_files([each for message in request.messages for each in message.attachments])
 
     async def load_files(self, attachments: list[Attachment]) -> None:
-        """Fills in the `data` of every `Source`."""
+        """Fills in the `data` of every `Source`, and keeps those that have a uuid."""
         if len(attachments) > MAX_FILES:
             raise RequestError(f"A request may hold at most {MAX_FILES} files.", attachments[MAX_FILES].param)
         if not attachments:
             return
-        loading = _Loading(self._allowed)
-        tasks = [
-            asyncio.create_task(loading.fill(each.file, each.param))
-            for each in attachments
-            if isinstance(each.file, Source)
-        ]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        sources = [(each.file, each.param) for each in attachments if isinstance(each.file, Source)]
+        bare = [(source, param) for source, param in sources if source.uuid and not source.text]
+        given = [(source, param) for source, param in sources if source.text or not source.uuid]
+        latest = {source.cache_key: source for source, _ in given if source.cache_key}
+        wanted = {source.cache_key for source, _ in sources if source.cache_key and (source.is_url or not source.text)}
+        cached = await self._cache.find(current_owner.get(), wanted) if self._cache else {}
+        if lost := [param for source, param in bare if not (source.cache_key in latest or source.cache_key in cached)]:
+            raise _not_cached(lost)
+
+        loading, fresh = _Loading(self._allowed), []
+        for source, param in given:
+            # Another URL may hold another file, and only fetching it can tell.
+            if source.is_url and (file := cached.get(source.cache_key)) and file.is_from(source.text):
+                loading.take(source, file.data, param)
+            else:
+                fresh.append((source, param))
+        await loading.fill_all(fresh)
+        for source, param in bare:
+            files = {other.data for other, _ in given if other.cache_key == source.cache_key}
+            if len(files) > 1:
+                raise RequestError(f"The uuid of '{param}' names different files in this request.", param)
+            loading.take(source, files.pop() if files else cached[source.cache_key].data, param)
+        new = [source for source, _ in fresh if latest.get(source.cache_key) is source]
+        if new and self._cache:
+            await self._cache.keep(current_owner.get(), {each.cache_key: (each.data, each.text) for each in new})
+
+
+def _not_cached(params: list[str]) -> RequestError:
+    others = f", nor for {len(params) - 1} more after it" if params[1:] else ""
+    cause = f"No file is cached for the uuid of '{params[0]}'{others}"
+    return RequestError(f"{cause}; send the file again, with its uuid.", params[0], code="media_not_cached")
 
 
 class _Loading:
@@ -101,7 +128,20 @@ class _Loading:
         self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
         self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_FILES)
 
-    async def fill(self, source: Source, param: str) -> None:
+    def take(self, source: Source, data: bytes, param: str) -> None:
+        """A file that was not sent counts against the limits too, since it goes on to Triton."""
+        self._reserve(len(data), param)
+        source.data = data
+
+    async def fill_all(self, sources: list[tuple[Source, str]]) -> None:
+        tasks = [asyncio.create_task(self._fill(source, param)) for source, param in sources]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _fill(self, source: Source, param: str) -> None:
         async with self._semaphore:
             if source.is_url:
                 source.data = await self._fetch(source.text, param)

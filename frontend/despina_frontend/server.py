@@ -21,6 +21,7 @@ from despina_frontend.api.responses.service import ResponseService
 from despina_frontend.app import create_app, guarded
 from despina_frontend.http.errors import error_response
 from despina_frontend.media import FileLoader
+from despina_frontend.media_cache import MediaCache
 from despina_frontend.middleware import Policy
 from despina_frontend.store.store import Store
 from despina_frontend.triton.aliases import Aliases
@@ -122,9 +123,11 @@ async def run_frontend(
     tracer: Tracer | None,
     media_hosts: Iterable[str] = (),
     output_root: Path | None = None,
+    *,
+    media_cache_bytes: int = 0,
 ) -> AsyncIterator[Frontend]:
-    loader = FileLoader(media_hosts)
     gateway = Gateway(tritons, Aliases(policy.aliases, policy.served_names), tracer)
+    loader = FileLoader(media_hosts, MediaCache(store, media_cache_bytes) if media_cache_bytes else None)
     responses = ResponseService(gateway, store, loader)
     config = uvicorn.Config(
         guarded(create_app(gateway, responses, loader, Outputs(store, output_root)), policy, tracer),

@@ -41,6 +41,12 @@ def whole(low: int, high: int = 2**31) -> Callable[[str], int]:
     return parse
 
 
+def number(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d*)?|\.\d+", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number, 0 or more")
+    return float(text)
+
+
 def size(text: str) -> int:
     """Bytes, from a size such as 512M or 1.5GiB. A bare number is in MiB, as in the other flags."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?(?:([MGT])(?:I?B)?)?", text.strip().upper())

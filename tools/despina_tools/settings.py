@@ -23,6 +23,7 @@ from despina_tools.arguments import (
     host_and_port,
     host_name,
     model_name,
+    number,
     origin,
     refuse,
     server_url,
@@ -52,7 +53,7 @@ _NUMERIC_PARAMETERS = {
     "work_memory_mb": (1, "most memory that an image stage may take for a request (default: what is free)"),
 }
 _FRONTEND_FLAGS = (
-    *("host", "port", "store", "store_days", "allow_media_host", "output_root"),
+    *("host", "port", "store", "store_days", "allow_media_host", "mm_processor_cache_gb", "output_root"),
     *("api_key", "cors_origin", "request_timeout"),
     *("alias", "served_model_name"),
 )
@@ -86,6 +87,8 @@ class Settings:
     alias: dict[str, str] = field(default_factory=dict)
     served_model_name: list[str] = field(default_factory=list)
     allow_media_host: list[str] = field(default_factory=list)
+    mm_processor_cache_gb: float = 0.5
+    """For the files that requests name with a uuid."""
     output_root: Path | None = None
     """The one folder that requests may have their images written in."""
     store: str | None = None
@@ -164,6 +167,12 @@ def _build_parser() -> Parser:
     serve.add_argument("--store-days", type=whole(0), metavar="N", help="days they are kept (default: 30; 0: forever)")
     serve.add_argument(
         "--allow-media-host", action="append", metavar="HOST", help="fetch media from it, even if it is private"
+    )
+    serve.add_argument(
+        "--mm-processor-cache-gb",
+        type=number,
+        metavar="GIB",
+        help=f"for files that have a uuid (default: {Settings.mm_processor_cache_gb}; 0: none)",
     )
     serve.add_argument("--output-root", type=folder, metavar="DIR", help="let requests save images under it")
 

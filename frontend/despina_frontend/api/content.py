@@ -92,6 +92,8 @@ class MediaPart(MediaFile):
     table = "media_part"
 
     type: str = ""
+    uuid: Annotated[str, Field(coerce_numbers_to_str=True), EmptyIsAbsent] = ""
+    """A name of your own for the file. Once the server has the file, later requests may leave it out."""
     image_url: _File = None
     image: _File = None
     input_image: _File = None
@@ -108,14 +110,14 @@ class MediaPart(MediaFile):
         keys = [key for key in _MEDIA_KINDS if given.get(key)]
         if len(keys) > 1 or given.get("text"):
             raise FieldError("must hold one thing: text, an image, a video or audio")
-        name = str(given.get("type") or next(iter(keys), ""))
+        name = str(given.get("type") or next(iter(keys or _keys_beside_uuid(given)), ""))
         if name not in _MEDIA_KINDS or (keys and _MEDIA_KINDS[keys[0]] != _MEDIA_KINDS[name]):
             raise FieldError("does not fit the part's file", "type")
         return given | {"type": keys[0] if keys else name}
 
     @model_validator(mode="after")
     def _check_source(self) -> Self:
-        if not self._file.url and self._file.data is None:
+        if not (self._file.url or self.uuid) and self._file.data is None:
             raise FieldError("must give its file as a URL, a data URI or base64", self.type)
         return self
 
@@ -127,14 +129,19 @@ class MediaPart(MediaFile):
         """Its file is a `Source`, which has no bytes until it is loaded."""
         file = self._file
         detail = (file.detail if "detail" in file.model_fields_set else self.detail) or "auto"
-        source = Source(file.url or file.data or "")
+        source = Source(file.url or file.data or "", self.uuid)
         return Attachment(
             kind=_MEDIA_KINDS[self.type], file=source, detail="high" if detail == "original" else detail, param=param
         )
 
 
 def is_media(part: JsonObject) -> bool:
-    return str(part.get("type")) in _MEDIA_KINDS or any(map(part.get, _MEDIA_KINDS))
+    return str(part.get("type")) in _MEDIA_KINDS or any(map(part.get, _MEDIA_KINDS)) or bool(_keys_beside_uuid(part))
+
+
+def _keys_beside_uuid(part: JsonObject) -> list[str]:
+    """A part with no type and no file shows its kind by an empty key, as in `{"image_url": null, "uuid": "a"}`."""
+    return [key for key in _MEDIA_KINDS if key in part] if part.get("uuid") and not part.get("type") else []
 
 
 def _part_schema(given: JsonObject) -> type[Schema]:

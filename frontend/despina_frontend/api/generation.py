@@ -154,6 +154,9 @@ class ChatFields(GenerationFields):
             raise RequestError("'top_logprobs' needs 'logprobs': true.", "top_logprobs")
         if len(tools) > MAX_TOOLS:
             raise RequestError(f"'{names.tools}' must hold at most {MAX_TOOLS} tools.", names.tools)
+        stage = next(iter(self.sampling_params_list), None)
+        files = (each for message in messages for each in message.attachments)
+        (stage.laid_over(self) if stage else self).key_files(files, headers)
         return self.wire_request(
             ChatRequest,
             headers,

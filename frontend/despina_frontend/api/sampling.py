@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -23,7 +23,9 @@ from despina_frontend.api.schema import (
     TokenIds,
     unsupported_field,
 )
+from despina_frontend.media import Source
 from despina_frontend.middleware.auth import presented_key
+from despina_wire.packing import Attachment
 from despina_wire.sampling import Lora, RepetitionDetection, Sampling
 
 _Fields = TypeVar("_Fields", bound="SamplingFields")
@@ -72,6 +74,18 @@ class CacheFields(Schema):
         if self.extra_key or not self.cache_prompt:
             partition += [self.extra_key, self.cache_prompt or uuid.uuid4().hex]
         return hashlib.sha256(json.dumps(partition).encode()).hexdigest()
+
+    def key_files(self, attachments: Iterable[Attachment], headers: Mapping[str, str]) -> None:
+        """Put their uuids in this request's partition, to which the media cache adds the API key.
+
+        `cache_prompt` has no part in it, so that a new file replaces the old one either way.
+        """
+        named = [(each.kind, each.file) for each in attachments if isinstance(each.file, Source) and each.file.uuid]
+        if named:
+            partition = json.dumps([self.cache_salt, self.extra_key or "", headers.get("x-tenant-id")]).encode()
+            prefix = hashlib.sha256(partition).digest()
+            for kind, source in named:
+                source.cache_key = hashlib.sha256(prefix + f"{kind}:{source.uuid}".encode()).digest()
 
 
 class Prediction(Schema):

@@ -209,6 +209,16 @@ class Database:
                 files.insert(), [shared | {"name": name, "content": contents[name]} for name in contents]
             )
 
+    def replace_files(self, owner: str, contents: dict[str, bytes], expires_at: int) -> None:
+        """For small files whose names are one owner's alone. In order of name, so that two writers cannot deadlock."""
+        statement = sa.text(
+            f"INSERT INTO {files.name} (name, content, owner, expires_at) VALUES (:name, :content, :owner, :expires_at)"
+            " ON CONFLICT (name) DO UPDATE SET content = excluded.content, expires_at = excluded.expires_at"
+        )
+        shared = {"owner": owner, "expires_at": expires_at}
+        with self.backend.writing() as connection:
+            connection.execute(statement, [shared | {"name": n, "content": contents[n]} for n in sorted(contents)])
+
     def files(self, owner: str | None, names: Collection[str]) -> dict[str, bytes]:
         """With no owner, they may be anyone's."""
         query = sa.select(files.c.name, files.c.content).where(files.c.expires_at > int(time.time()))

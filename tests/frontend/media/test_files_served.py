@@ -134,3 +134,34 @@ def test_a_body_declared_too_large_is_refused_before_it_is_sent(vision_engine):
     reply = connection.getresponse()
     assert reply.status == 413 and b"192 MiB" in reply.read()
     connection.close()
+
+
+def test_a_uuid_stands_for_its_picture_in_chat_tokenize_and_responses(vision_engine):
+    def part(picture=None):
+        return {"type": "image_url", "image_url": picture and {"url": data_uri(picture)}, "uuid": "sku"}
+
+    def chat(given, **options):
+        body = {"messages": user([given]), "max_tokens": 1, "temperature": 0, "logprobs": True}
+        return vision_engine.http.post("/chat/completions", json=body, **options).json()
+
+    def logprob(given):
+        return chat(given)["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+    first, second = (chatted(vision_engine, data_uri(each)) for each in (FIRST, SECOND))
+    assert first.expected != second
+    assert chat(part())["error"]["code"] == "media_not_cached"
+    assert [logprob(part(FIRST)), logprob(part())] == [first, first]
+    assert chat(part(), headers={"authorization": "Bearer other"})["error"]["code"] == "media_not_cached"
+    counted = vision_engine.http.post("/tokenize", json={"messages": user([part()])}).json()
+    assert counted["count"] == chat(part())["usage"]["prompt_tokens"]
+
+    # A stored turn keeps its picture when the uuid gets another, and does not bring that one back.
+    keyless = {"extra_headers": {"Authorization": openai.omit}}
+    for given in ({"image_url": data_uri(FIRST)}, {}):
+        assert logprob(part(FIRST)) == first
+        stored = respond(vision_engine, user([{"type": "input_image", "uuid": "sku"} | given]), **keyless)
+        assert score(stored) == first
+        before = score(respond(vision_engine, "More", previous_response_id=stored.id, **keyless))
+        assert logprob(part(SECOND)) == second
+        after = score(respond(vision_engine, "More", previous_response_id=stored.id, **keyless))
+        assert (after, logprob(part())) == (pytest.approx(before, abs=1e-4), second)

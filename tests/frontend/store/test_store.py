@@ -34,6 +34,12 @@ def test_a_file_is_its_owners_until_it_expires(database, connection):
     assert list(connection.scalars(sa.select(tables.files.c.name))) == ["new"]
 
 
+def test_a_file_may_be_replaced_even_after_it_has_expired(database):
+    database.replace_files("me", {"a": b"\0old"}, int(time.time()) - 1)
+    database.replace_files("me", {"b": b"\0b", "a": b"\0new"}, int(time.time()) + 3600)
+    assert database.files("me", ["a", "b"]) == {"a": b"\0new", "b": b"\0b"}
+
+
 def test_a_newer_format_is_refused(url, database, connection):
     connection.execute(sa.text(f"UPDATE {migrations.VERSION_TABLE} SET version_num = '999'"))
     with pytest.raises(SetupError, match="format 999"):

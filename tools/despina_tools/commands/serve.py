@@ -135,7 +135,14 @@ async def _serve(
             policy = Policy(settings.api_key, settings.cors_origin, settings.request_timeout, settings.allow_host)
             policy.aliases, policy.served_names = settings.alias, settings.served_model_name
             running = run_frontend(
-                listener, tritons, store, policy, tracer, settings.allow_media_host, settings.output_root
+                listener,
+                tritons,
+                store,
+                policy,
+                tracer,
+                settings.allow_media_host,
+                settings.output_root,
+                media_cache_bytes=int(settings.mm_processor_cache_gb * 2**30),
             )
             frontend = await stack.enter_async_context(running)
             drains.insert(0, frontend.drain)  # Its open requests may yet need a Triton that takes work.

@@ -234,6 +234,7 @@ class ImageFields(RewritingFields, ImageSettings):
     ) -> ImageJob:
         text_stage, image_stage = self._stages()
         settings = self.model_copy(update={name: getattr(image_stage, name) for name in image_stage.model_fields_set})
+        settings.key_files(images, headers)
         request = replace(settings.image_request(headers, prompt), images=list(images))
         if masks:
             request.mask, request.mask_image = masks.mask, masks.mask_image

@@ -231,17 +231,21 @@ def with_distinct_ids(items: list[Body], taken: set[str]) -> list[Body]:
 
 def image_attachment(part: Body, param: str) -> Attachment:
     """For a stored `input_image`."""
-    source = Source(part[_FETCHED if _FETCHED in part else "image_url"])
+    source = Source(part[_FETCHED if _FETCHED in part else "image_url"] or "", part.get("uuid", ""))
     return Attachment(kind="image", file=source, detail=part["detail"], param=param)
 
 
 def attach_fetched_images(items: list[Body], loaded: ChatRequest) -> None:
-    """The store writes the bytes as base64, which is how a later turn reads them."""
+    """The store writes the bytes as base64, which is how a later turn reads them.
+
+    A uuid is not stored: a later turn would otherwise depend on the cache, or put an old file back into it.
+    """
     files = (each.file for message in loaded.messages for each in message.attachments)
-    fetched = {file.text: file.data for file in files if isinstance(file, Source) and file.is_url}
+    sources = (file for file in files if isinstance(file, Source) and (file.is_url or file.uuid))
+    fetched = {(source.uuid, source.text): source.data for source in sources}
     for part in (part for item in items for _, parts in _part_lists(item) for part in parts) if fetched else ():
-        if part.get("image_url") in fetched:
-            part.setdefault(_FETCHED, fetched[part["image_url"]])
+        if (key := (part.pop("uuid", ""), part.get("image_url") or "")) in fetched:
+            part.setdefault(_FETCHED, fetched[key])
 
 
 def without_fetched_images(item: Body) -> Body:
@@ -263,5 +267,6 @@ def _stored_part(part: str | ItemText | RefusalPart | InputImage, text_type: str
     if isinstance(part, InputImage):
         image = part.attachment("")
         assert isinstance(image.file, Source)
-        return {"type": "input_image", "image_url": image.file.text, "file_id": None, "detail": image.detail}
+        stored = {"type": "input_image", "image_url": image.file.text or None, "file_id": None, "detail": image.detail}
+        return stored | {"uuid": part.uuid} if part.uuid else stored
     return {"type": text_type, "text": part if isinstance(part, str) else part.text}
