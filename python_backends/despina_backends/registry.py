@@ -1,11 +1,13 @@
 """The kinds of model that Despina serves. A new kind is its own package, an entry in `KINDS`, and its route."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from despina_backends.asr.kind import TRANSCRIPTION
 from despina_backends.core.checkpoint import Checkpoint, find_config
-from despina_backends.core.kind import ModelKind, Prepared
+from despina_backends.core.disk_cache import keep_held
+from despina_backends.core.kind import ModelKind, Prepared, pulling
 from despina_backends.core.quantized.config import READABLE, UnknownQuantizationError, read_quantization
 from despina_backends.diffusion.kind import IMAGES
 from despina_backends.embedding.kind import EMBEDDINGS
@@ -84,6 +86,19 @@ def prepare(source: str, ensemble_jobs: list[str], parameters: dict[str, str]) -
         cause = f"it belongs in an ensemble like '{kind.name}'"
         raise SetupError(f"Cannot serve '{source}' for {ensemble_jobs[0]}: {cause}.")
     return kind.prepare(source, parameters)
+
+
+def pull(source: str, ensemble_jobs: list[str], parameters: dict[str, str]) -> Prepared:
+    """The same, with all that requests would fetch, and for a start that may be months away."""
+    token = pulling.set(True)
+    try:
+        prepared = prepare(source, ensemble_jobs, parameters)
+    finally:
+        pulling.reset(token)
+    checkpoint = Checkpoint(Path(prepared.checkpoint))
+    # A GGUF model's folder is itself in the cache.
+    keep_held(next(iter(checkpoint.weight_files()), checkpoint.folder) if checkpoint.is_gguf else checkpoint.folder)
+    return prepared
 
 
 def graph_specs(source: str, context_length: int | None) -> Sequence["GraphSpec"]:

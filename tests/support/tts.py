@@ -72,3 +72,40 @@ def listen(data):
 
 def pitch(samples):
     return np.abs(np.fft.rfft(samples)).argmax() * RATE / len(samples)
+
+
+_KOKORO_GRAPH = """
+<ir_version: 8, opset_import: ["": 15]>
+kokoro (int64[1, N] input_ids, float[1, 256] style, float[1] speed) => (float[1, M] waveform) {
+    zero = Constant<value_float = 0.0>()
+    one = Constant<value_float = 1.0>()
+    samples_per_id = Constant<value_float = 600.0>()
+    radians_per_hertz = Constant<value_float = 0.000261799>()
+    padding = Constant<value_ints = [12000, 12000]>()
+    first = Constant<value_ints = [0]>()
+    size = Size(input_ids)
+    ids = Cast<to = 1>(size)
+    limit = Mul(ids, samples_per_id)
+    times = Range(zero, limit, one)
+    hertz = ReduceMean<keepdims = 0>(style)
+    step = Mul(hertz, radians_per_hertz)
+    phases = Mul(times, step)
+    tone = Sin(phases)
+    padded = Pad(tone, padding)
+    waveform = Unsqueeze(padded, first)
+}
+"""
+KOKORO_LETTERS = "$;:,.!? \u0303ʣʦʤʧAIOQSTWYᵊabdefhijklmnopstuvwxyzrɑɐɒæɔçðəɛɜɡɪŋɲɹɾʁʃʊʌʒθˈˌːᵻ"  # noqa: RUF001
+
+
+def write_kokoro(folder, **pitches):
+    """Kokoro's files and inputs. A voice hums at its pitch plus the row of its style, between two silences."""
+    for name in ("onnx", "voices"):
+        (folder / name).mkdir(parents=True)
+    onnx.save(onnx.parser.parse_model(_KOKORO_GRAPH), folder / "onnx" / "model.onnx")
+    (folder / "config.json").write_text(json.dumps({"model_type": "style_text_to_speech_2"}))
+    vocabulary = {letter: number for number, letter in enumerate(KOKORO_LETTERS)}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}}))
+    for name, hertz in pitches.items():
+        np.arange(hertz, hertz + 510, dtype=np.float32).repeat(256).tofile(folder / "voices" / f"{name}.bin")
+    return folder

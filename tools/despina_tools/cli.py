@@ -11,6 +11,7 @@ from despina_wire.logs import is_json, log
 
 COMMANDS = {
     "serve": "serve models",
+    "pull": "download and build models, to serve them later with no network",
     "build": "export a model, and compile it with TensorRT",
     "bench": "measure a server's latency and throughput",
     "soak": "load a server on this machine, and look for faults and leaks",
@@ -45,6 +46,8 @@ def _import_command(name: str) -> Callable[[list[str]], int | None]:
     match name:
         case "serve":
             from despina_tools.commands.serve import serve as run
+        case "pull":
+            from despina_tools.commands.pull import pull as run
         case "build":
             from despina_tools.commands.build import build as run
         case "bench":

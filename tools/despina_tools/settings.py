@@ -37,6 +37,7 @@ from despina_wire.errors import SetupError
 DRAIN_SECONDS = 25
 """Within the 30 that Kubernetes allows by default."""
 
+_DESCRIPTION = "Serve models through an OpenAI-compatible API."
 _PORT = whole(0, 65535)
 _NUMERIC_PARAMETERS = {
     "threads": (1, "threads for the model (default: one for each core)"),
@@ -125,8 +126,8 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def read_settings(arguments: list[str]) -> Settings:
-    given = _build_parser().given(arguments)
+def read_settings(arguments: list[str], command: str = "despina serve", description: str = _DESCRIPTION) -> Settings:
+    given = _build_parser(command, description).given(arguments)
     _check_mode(given)
     if "triton_only" not in given:  # These are secrets, which a command line would show to every user.
         given = {"api_key": take_api_keys(), "store": os.environ.pop("DESPINA_STORE", "") or None} | given
@@ -149,8 +150,8 @@ def _aliases(pairs: list[tuple[str, str]], served_names: list[str]) -> dict[str,
     return dict(pairs)
 
 
-def _build_parser() -> Parser:
-    serve = Parser(prog="despina serve", description="Serve models through an OpenAI-compatible API.")
+def _build_parser(command: str, description: str) -> Parser:
+    serve = Parser(prog=command, description=description)
     serve.add_argument("models", nargs="*", metavar="MODEL", help="a Hugging Face id[:QUANT], a folder or a GGUF file")
     serve.add_argument(
         "--model-repository", type=Path, metavar="DIR", help="instead of the one that comes with Despina"

@@ -1,7 +1,8 @@
 """The on-disk cache of graphs, exports, engines, tokenizers and kernels: fill it, verify it and prune it.
 
 An entry is a folder, named by the digest of its key. Its checksums file has two more uses: a process that uses the
-entry holds a shared lock on it, and its modification time is the entry's last use.
+entry holds a shared lock on it, and its modification time is the entry's last use. An entry that was
+pulled has a note of its models' files, and another until its first use.
 """
 
 import errno
@@ -23,11 +24,13 @@ import xxhash
 from filelock import FileLock
 
 from despina_backends.core.machine import reachable
+from despina_backends.core.progress import announce_build
 from despina_wire.errors import SetupError
 
 KEY_FILE = "key.json"
 LINEAGE_FILE = "lineage.json"
 CHECKSUMS_FILE = "checksums.json"
+_PULLED_FILE, _UNUSED_FILE = "pulled", "unused"
 
 UNUSED_SECONDS = 30 * 24 * 3600
 _TRUSTED_SECONDS = 120
@@ -35,6 +38,7 @@ _TRUSTED_SECONDS = 120
 _FULL_BYTES = 1 << 20
 
 _ENTRY = re.compile(r"((?:[\w-]+-)?[0-9a-f]{24})(?:\.lock|\.partial)?")
+_BLOB = re.compile(r"[0-9a-f]{40,64}")
 
 _held: dict[Path, BinaryIO] = {}
 
@@ -54,8 +58,13 @@ def entry_name(key: Mapping[str, object], label: str) -> str:
 
 
 def file_stamp(file: Path) -> tuple[str, int, int]:
-    """Changes whenever the file does, without reading it."""
-    return bytes(file.resolve()).hex(), file.stat().st_size, file.stat().st_mtime_ns
+    """Changes whenever the file does, without reading it.
+
+    The hub names a blob by its content. So its time can be in whole seconds, which are all that `tar` and images keep.
+    """
+    path, stat = file.resolve(), file.stat()
+    is_blob = path.parent.name == "blobs" and _BLOB.fullmatch(path.name)
+    return bytes(path).hex(), stat.st_size, stat.st_mtime_ns // 10**9 if is_blob else stat.st_mtime_ns
 
 
 def cached(
@@ -93,6 +102,8 @@ def _fill(folder: Path, key: Mapping[str, object], lineage: Sequence[object], bu
     _discard(folder)
     (partial := folder.with_suffix(".partial")).mkdir()
     try:
+        if lineage:
+            announce_build(str(lineage[0]).strip("-").replace("_", " "))
         build(partial)
         (partial / KEY_FILE).write_text(json.dumps(key, indent=2))
         if lineage:
@@ -148,10 +159,27 @@ def hold(path: Path) -> None:
         if earlier:  # It may be of files that have since been built again.
             earlier.close()
         os.utime(path)
+        path.with_name(_UNUSED_FILE).unlink(missing_ok=True)
 
 
 def held() -> list[Path]:
     return list(_held)
+
+
+def keep_held(origin: Path) -> None:
+    """Keep what this process holds from ageing while `origin` exists, and from being superseded before it is used."""
+    for folder in {path.parent for path in _held if path.is_relative_to(cache_home().absolute())}:
+        with suppress(OSError):
+            (folder / _PULLED_FILE).write_bytes(b"\0".join({*_origins(folder), bytes(origin.absolute())}))
+            (folder / _UNUSED_FILE).touch()
+
+
+def _origins(folder: Path) -> list[bytes]:
+    """The files of the models that it was pulled for, if they are still there."""
+    try:
+        return list(filter(os.path.exists, (folder / _PULLED_FILE).read_bytes().split(b"\0")))
+    except OSError:
+        return []
 
 
 def _verify(path: Path) -> bool:
@@ -194,7 +222,9 @@ def _prune_entry(folder: Path, lineages: set[bytes]) -> None:
     """`lineages` has those of the entries that were used later. Raises `OSError` if a process builds or holds it."""
     is_superseded = False
     with suppress(FileNotFoundError):
-        is_superseded = (lineage := (folder / LINEAGE_FILE).read_bytes()) in lineages
+        # Only a later pull replaces what waits for its first use, and not the graph of a server that still runs.
+        lineage = (folder / LINEAGE_FILE).read_bytes() + b"!" * (folder / _UNUSED_FILE).exists()
+        is_superseded = lineage in lineages
         lineages.add(lineage)
     if folder.exists() and not _is_ours(folder):
         return
@@ -218,7 +248,7 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _is_stale(folder: Path) -> bool:
-    return _last_use(folder) < time.time() - UNUSED_SECONDS
+    return _last_use(folder) < time.time() - UNUSED_SECONDS and not _origins(folder)
 
 
 def _last_use(folder: Path) -> float:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from despina_backends.core.machine import reachable
+from despina_backends.core.progress import download_bar
 from despina_wire.errors import SetupError
 from despina_wire.logs import log
 
@@ -259,7 +260,8 @@ def _fetch(model_id: str, listing: _Listing, folder: Path, missing: Callable[[Pa
     repository, revision = split_revision(model_id)
 
     def fetch(name: str) -> Path:
-        return Path(hf_hub_download(repository, name, revision=listing.revision)).parents[name.count("/")]
+        path = hf_hub_download(repository, name, revision=listing.revision, tqdm_class=download_bar(model_id, name))
+        return Path(path).parents[name.count("/")]
 
     for _ in range(2):  # The branch may move meanwhile.
         with ThreadPoolExecutor(8) as pool:

@@ -4,6 +4,7 @@ The supervisor imports every `kind.py`, so those import their model's libraries 
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -15,6 +16,9 @@ from despina_wire.base import Record
 GIB = 1 << 30
 GPU_STAGE_BYTES = GIB
 """An allowance for a stage's CUDA context, and for the values of one run."""
+
+pulling = ContextVar("pulling", default=False)
+"""Whether `prepare` runs for `despina pull`. It then also fetches what requests would, and waits for no server."""
 
 Spec_co = TypeVar("Spec_co", covariant=True)
 """The runtime's `GraphSpec`, which this layer cannot import."""

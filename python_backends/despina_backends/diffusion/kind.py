@@ -53,11 +53,15 @@ def _graph_specs(source: str, _context_length: int | None) -> list["GraphSpec"]:
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     from despina_backends.diffusion.graph import part_spec, parts_to_try
+    from despina_backends.diffusion.lora import require_files
+    from despina_backends.llm.lora import adapter_paths
     from despina_backends.runtime.cpu import find_cpu_graph
     from despina_backends.runtime.graph import TORCH_BYTES, count_weights, device_memory, prepare_export
     from despina_backends.runtime.placement import place
 
     stages = {stage: stage_options(source, parameters, stage, DiffusionOptions) for stage in STAGES}
+    for name, path in adapter_paths(stages["denoise"].lora).items():
+        require_files(name, path)
     checkpoint = _download(source, has_safety_checker=not stages["decode"].no_safety_checker)
     prepared = Prepared(str(checkpoint.folder))
     for stage, options in stages.items():

@@ -36,6 +36,12 @@ def adapter_files(path: str) -> list[Path]:
     return files if is_pair or (own and len(files) == 1) else [file for file in own if file.name == _USUAL_FILE]
 
 
+def require_files(name: str, path: str) -> list[Path]:
+    if not (files := adapter_files(path)):
+        raise SetupError(f"The adapter '{name}' at {path} must be {_FORMATS}.")
+    return files
+
+
 def denoiser_of(file: Path) -> str | None:
     """The denoiser that the file's or folder's name implies. A bare "low" needs a "high" of the same name."""
     if level := _LEVEL.search(file.name) or _LEVEL.search(file.parent.name):
@@ -88,8 +94,7 @@ class Adapters:
 
     def load_into(self, pipeline: Any) -> None:
         for name, path in self.paths.items():
-            if not (files := adapter_files(path)):
-                raise SetupError(f"The adapter '{name}' at {path} must be {_FORMATS}.")
+            files = require_files(name, path)
             if files[1:] and getattr(pipeline, "transformer_2", None) is None:
                 raise SetupError(f"The adapter '{name}' does not fit this model: it is for two denoisers.")
             try:

@@ -5,8 +5,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from despina_backends.core.checkpoint import Checkpoint, find_checkpoint, find_config
-from despina_backends.core.kind import GIB, ModelKind, Prepared, StageSpec
+from despina_backends.core.kind import GIB, ModelKind, Prepared, StageSpec, pulling
 from despina_backends.core.options import stage_options
+from despina_backends.core.progress import building_for
 from despina_backends.llm.options import EngineOptions, PromptOptions
 from despina_wire.errors import SetupError
 
@@ -37,6 +38,7 @@ def _graph_specs(source: str, context_length: int | None) -> list["GraphSpec"]:
 
 
 def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
+    from despina_backends.llm.lora import read_adapters
     from despina_backends.llm.memory import DEVICE_WORK_BYTES, device_pool, slots_shortfall
     from despina_backends.llm.models.graph import (
         decoder_spec,
@@ -53,6 +55,8 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
     options = stage_options(source, parameters, "generate", EngineOptions)
     if options.engine_url:
         return _prepare_remote(options)
+    if pulling.get():  # No stage will, so a wrong path would show only at the start.
+        read_adapters(options.lora)
     placement, has_lora = place(options), bool(options.lora)
     checkpoint, size = admit(source, placement, has_lora=has_lora)
     prepared = Prepared(str(checkpoint.folder))
@@ -75,7 +79,8 @@ def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
         return prepared
     prepared.weight_bytes = _prepare_on_host(checkpoint, size, options.cpu_precision)
     if draft:
-        prepared.weight_bytes += _prepare_on_host(draft, draft_size, None)
+        with building_for(options.draft_model):
+            prepared.weight_bytes += _prepare_on_host(draft, draft_size, None)
     return prepared
 
 
@@ -90,6 +95,8 @@ def _prepare_remote(options: EngineOptions) -> Prepared:
     if checkpoint.is_encoder_decoder():
         raise SetupError(f"--engine-url needs a causal language model, and '{options.checkpoint}' is not one.")
     model, chosen = TextModel.read(checkpoint), options.context_length
+    if pulling.get():
+        return Prepared(str(checkpoint.folder))
     found = asyncio.run(wait_for_upstream(options.engine_url, options.engine_model, model, chosen))
     return Prepared(str(checkpoint.folder), context_length=chosen or found.context_length)
 

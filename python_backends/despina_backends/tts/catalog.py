@@ -1,4 +1,4 @@
-"""The Piper voices of a folder or a Hugging Face repository: look one up by name, and download it on demand.
+"""The voices of a folder or a Hugging Face repository: look one up by name, and download Piper's on demand.
 
 Run as a program, this module does one download for `_Downloads.fetch`.
 """
@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,8 +16,10 @@ from typing import TypeVar
 
 import msgspec
 
+from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.core.hub import download, local_folder
 from despina_backends.core.machine import interpreter
+from despina_backends.tts.kokoro import KokoroFiles, find_kokoro, is_kokoro
 from despina_backends.tts.text.scripts import main_language, scripts_of
 from despina_wire.errors import RequestError, SetupError
 from despina_wire.tts import HIGH_VOICES, LOW_VOICES
@@ -25,6 +28,7 @@ INDEX = "voices.json"
 
 _DEFAULT, _LOW_VOICE = "en_US-ljspeech-medium", "en_US-john-medium"
 """Both were trained on recordings in the public domain."""
+_KOKORO_DEFAULT, _KOKORO_LOW_VOICE = "af_heart", "am_michael"
 _MAX_SUGGESTIONS = 6
 _CONFIG_SUFFIX = ".onnx.json"
 
@@ -44,6 +48,7 @@ class _VoiceInfo(msgspec.Struct):
 
     num_speakers: int
     speaker_id_map: dict[str, int] = {}
+    phoneme_type: str = "espeak"
     files: dict[str, msgspec.Raw] = {}
     language: _Language = msgspec.field(default_factory=_Language)
     espeak: _Espeak = msgspec.field(default_factory=_Espeak)
@@ -70,6 +75,23 @@ class VoiceFile:
     def exists(self) -> bool:
         return self.graph.is_file() and self.config.is_file()
 
+    def has_own_phonemizer(self) -> bool:
+        return _read(self.config, _VoiceInfo).phoneme_type not in ("espeak", "text")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KokoroVoiceFile(VoiceFile):
+    """All of a model's voices have the same graph."""
+
+    model: KokoroFiles
+    styles: Path
+
+    def exists(self) -> bool:
+        return self.graph.is_file() and self.styles.is_file()
+
+    def has_own_phonemizer(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True)
 class Speaker:
@@ -81,7 +103,14 @@ class Speaker:
 class VoiceCatalog:
     def __init__(self, source: str, default_voice: str, allowed_voices: str, max_downloads: int) -> None:
         self._downloads: _Downloads | None = None
-        if local := local_folder(source):
+        self._refusals: dict[str, str] = {}
+        local = local_folder(source)
+        self.shares_graph = is_kokoro(Checkpoint(local or _download_marker(source)))
+        found: Sequence[VoiceFile]
+        if self.shares_graph:
+            found = _of_kokoro(model := find_kokoro(source))
+            self._refusals = {name.casefold(): cause for name, cause in model.refusals().items()}
+        elif local:
             found = _in_folder(local)
         else:
             self._downloads = _Downloads(source, max_downloads)
@@ -90,14 +119,20 @@ class VoiceCatalog:
             raise SetupError(f"Cannot serve '{source}': it has no voice, which is a NAME.onnx with its NAME.onnx.json.")
         self._voices = {voice.name.casefold(): voice for voice in found}
         self._aliases: dict[str, Speaker] = {}
+        usual, low = (_KOKORO_DEFAULT, _KOKORO_LOW_VOICE) if self.shares_graph else (_DEFAULT, _LOW_VOICE)
         try:
-            self.default = self._resolve(default_voice or (_DEFAULT if self._has(_DEFAULT) else found[0].name))
+            self.default = self._resolve(default_voice or (usual if self._has(usual) else found[0].name))
             allowed = [voice for pattern in allowed_voices.split(",") for voice in self._matching(pattern)]
         except RequestError as error:
             raise SetupError(f"Cannot serve '{source}': {error}") from None
-        has_low = self._has(_LOW_VOICE) and self.default.voice.name.startswith("en_")
+        is_english = self.default.voice.name.startswith(("a", "b") if self.shares_graph else "en_")
         self._aliases |= dict.fromkeys(("", "default", *HIGH_VOICES), self.default)
-        self._aliases |= dict.fromkeys(LOW_VOICES, self._resolve(_LOW_VOICE) if has_low else self.default)
+        self._aliases |= dict.fromkeys(
+            LOW_VOICES, self._resolve(low) if is_english and self._has(low) else self.default
+        )
+        if self.shares_graph and is_english:  # Some of Kokoro's voices are named after OpenAI's, as af_alloy is.
+            namesakes = {voice.name[3:]: Speaker(voice) for voice in found if voice.locale.startswith("en")}
+            self._aliases |= {name: namesakes[name] for name in (*HIGH_VOICES, *LOW_VOICES) if name in namesakes}
         if self._downloads:
             self._downloads.allowed = {voice.graph for voice in (*allowed, *(s.voice for s in self._aliases.values()))}
 
@@ -115,10 +150,14 @@ class VoiceCatalog:
             raise SetupError(f"The files of the voice '{voice.name}' are gone.")
         return voice
 
+    def offered(self) -> list[VoiceFile]:
+        """Those that the download limit cannot refuse."""
+        return list(filter(self._is_offered, self._voices.values()))
+
     def names(self) -> list[str]:
         """List OpenAI's names, and the voices and speakers that the download limit cannot refuse."""
         names = sorted(name for name in (*HIGH_VOICES, *LOW_VOICES) if not self._has(name))
-        for voice in filter(self._is_offered, self._voices.values()):
+        for voice in self.offered():
             speakers = (voice.speaker_ids or range(voice.num_speakers)) if voice.num_speakers > 1 else ()
             names += [voice.name, *(f"{voice.name}:{speaker}" for speaker in speakers)]
         return names
@@ -150,6 +189,8 @@ class VoiceCatalog:
             return Speaker(self._voices[name.casefold()])
         if alias := self._aliases.get(name.casefold()):
             return alias
+        if cause := self._refusals.get(name.casefold()):
+            raise RequestError(f"T{cause[1:]}.", param)
         voice_name, _, speaker = name.partition(":")
         if not self._has(voice_name):
             raise RequestError(f"There is no voice '{name}'; try {self._similar_names(voice_name)}.", param)
@@ -169,6 +210,17 @@ class VoiceCatalog:
         if not keys:
             keys = sorted(self._voices, key=lambda key: (key != _DEFAULT.casefold(), not key.startswith("en_")))
         return ", ".join(self._voices[key].name for key in keys[:_MAX_SUGGESTIONS])
+
+
+def _download_marker(source: str) -> Path:
+    """A folder with Piper's index, or else with the model's config."""
+    folder = download(source, [INDEX])
+    return folder if (folder / INDEX).is_file() else download(source, ["config.json"])
+
+
+def _of_kokoro(model: KokoroFiles) -> list[KokoroVoiceFile]:
+    voices = model.voices().items()
+    return [KokoroVoiceFile(path.stem, model.graph, language, model=model, styles=path) for path, language in voices]
 
 
 def _in_folder(folder: Path) -> list[VoiceFile]:

@@ -1,16 +1,17 @@
-"""The TTS engine: speaks a whole text, or a chat's reply while it is written, in one of Piper's voices."""
+"""The TTS engine: speaks a whole text, or a chat's reply while it is written, in a voice of Piper or Kokoro."""
 
+import sys
 from functools import partial
 
 from despina_backends.core.engine import Job
 from despina_backends.core.machine import usable_cores
-from despina_backends.tts.catalog import VoiceFile
+from despina_backends.tts.catalog import KokoroVoiceFile, VoiceFile
 from despina_backends.tts.kind import SpeakOptions
 from despina_backends.tts.phrase_track import PhraseTrack
 from despina_backends.tts.scheduler import ReplyBatch, SpeechEngine
 from despina_backends.tts.stream import Synthesizer
 from despina_backends.tts.text.scripts import script_name
-from despina_backends.tts.voice import Voice, VoiceCache
+from despina_backends.tts.voice import KokoroVoice, SharedSession, Voice, VoiceCache
 from despina_wire.base import RunsOn
 from despina_wire.errors import RequestError, SetupError
 from despina_wire.events import Accepted, Described, Done
@@ -25,7 +26,8 @@ class TTSEngine(SpeechEngine[SpeechRequest | VoicesRequest | ReplyBatch]):
     def __init__(self, options: SpeakOptions) -> None:
         self._options = options
         self._catalog = options.open_catalog()
-        self._voices = VoiceCache(self._load, options.max_voices)
+        self._session = SharedSession()
+        self._voices = VoiceCache(self._load, sys.maxsize if self._catalog.shares_graph else options.max_voices)
         try:
             self._voices.open(self._catalog.default.voice, ()).result()
         except RequestError as error:
@@ -54,7 +56,8 @@ class TTSEngine(SpeechEngine[SpeechRequest | VoicesRequest | ReplyBatch]):
         job.on_cancel(partial(self._fail, job))
 
     def _load(self, file: VoiceFile) -> Voice:
-        return Voice(self._catalog.fetch(file), self._options.threads or min(usable_cores(), _MAX_THREADS))
+        file, threads = self._catalog.fetch(file), self._options.threads or min(usable_cores(), _MAX_THREADS)
+        return KokoroVoice(file, threads, self._session) if isinstance(file, KokoroVoiceFile) else Voice(file, threads)
 
     def _synthesizer(self, speech: SpeechParams, param: str) -> Synthesizer:
         if speech.sampling:

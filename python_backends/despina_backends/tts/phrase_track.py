@@ -1,4 +1,4 @@
-"""One choice's speech from a Piper voice, which says its text a phrase at a time."""
+"""One choice's speech from a voice of Piper or Kokoro, which says its text a phrase at a time."""
 
 from collections import deque
 from collections.abc import Iterator

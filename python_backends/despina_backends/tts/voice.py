@@ -1,4 +1,4 @@
-"""Load Piper voices and synthesize with them. Piper and its espeak-ng are GPL, and only this module imports them."""
+"""Load voices and synthesize with them. Piper and its espeak-ng are GPL, and only this module imports them."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -15,7 +16,8 @@ from numpy.typing import NDArray
 from piper import PhonemeType, PiperConfig, PiperVoice, SynthesisConfig
 
 from despina_backends.core.disk_cache import cache_home
-from despina_backends.tts.catalog import VoiceFile
+from despina_backends.tts import kokoro
+from despina_backends.tts.catalog import KokoroVoiceFile, VoiceFile
 from despina_backends.tts.text.normalizer import Normalizer
 from despina_backends.tts.text.scripts import LATIN, locale_of, scripts_of
 from despina_wire.errors import SetupError, busy, unavailable
@@ -25,6 +27,8 @@ MAX_PHONEMES = 200
 
 _PEAK, _MAX_GAIN = 0.9, 2.5
 """The cap keeps a short, soft clause from being louder than the sentence around it."""
+_SILENT, _LEAD_SECONDS, _TAIL_SECONDS = 0.005, 0.05, 0.15
+"""The part of a phrase's peak that is not heard, and how much of such silence stays at its ends."""
 _SAMPLES_PER_FRAME = 256
 _FEW_DOTS = re.compile(r"(?:[^.]*\.){12}|.+", re.DOTALL)
 """espeak-ng gathers the letters of "a.b.c." with no check of their number, and crashes on a long row."""
@@ -49,10 +53,12 @@ class Synthesis:
 
 
 class Voice:
+    """One of Piper's. Another model's voice changes how it opens, spells phonemes and runs."""
+
     def __init__(self, file: VoiceFile, threads: int) -> None:
         try:
-            config = PiperConfig.from_dict(json.loads(file.config.read_bytes()))
-            self._piper = PiperVoice(_open_session(file, threads), config, download_dir=cache_home())
+            session, config = self._open(file, threads)
+            self._piper = PiperVoice(session, config, download_dir=cache_home())
             # espeak-ng reads Latin letters as English where a language has no rules for them.
             self._has_espeak = config.phoneme_type == PhonemeType.ESPEAK
             self.scripts = scripts_of(file.locale) | ({LATIN} if self._has_espeak else set())
@@ -70,16 +76,24 @@ class Voice:
         """Run the graph lazily, once for each sentence or part. A text with no phonemes yields nothing."""
         for sentence in self.phonemes(text):
             for phonemes in _split_phonemes(sentence):
-                ids = self._piper.phonemes_to_ids(phonemes)
-                audio = self._piper.phoneme_ids_to_audio(ids, SynthesisConfig(speaker_id=speaker))
-                samples = np.asarray(audio, np.float32)
+                samples, num_ids = self._run(phonemes, speaker)
                 gain = _PEAK / max(float(np.abs(samples).max()), _PEAK / _MAX_GAIN)
-                yield Synthesis(samples * np.float32(gain), len(ids), phonemes[-1] in ".!?")
+                yield Synthesis(samples * np.float32(gain), num_ids, phonemes[-1] in ".!?")
 
     def phonemes(self, text: str) -> Iterator[list[str]]:
         """Yield each sentence's phonemes."""
         for part in _FEW_DOTS.findall(self._normalizer.normalize(text)):
             yield from self._piper.phonemize(part)
+
+    def _open(self, file: VoiceFile, threads: int) -> tuple[onnxruntime.InferenceSession, PiperConfig]:
+        config = PiperConfig.from_dict(json.loads(file.config.read_bytes()))
+        return _open_session(file.graph, threads), config
+
+    def _run(self, phonemes: list[str], speaker: int | None) -> tuple[NDArray[np.float32], int]:
+        """The samples, and the number of ids that they were made from."""
+        ids = self._piper.phonemes_to_ids(phonemes)
+        audio = self._piper.phoneme_ids_to_audio(ids, SynthesisConfig(speaker_id=speaker))
+        return np.asarray(audio, np.float32), len(ids)
 
     def _spell_symbol(self, symbol: str) -> str | None:
         """The name of a symbol that espeak-ng would skip, as Piper's raw phonemes; `None` if it reads the symbol."""
@@ -90,6 +104,55 @@ class Voice:
         if not self._has_espeak or phonemized(f"7 {symbol}7").split() != phonemized("7 7").split():
             return None
         return f"[[{phonemized(_SPELL_COMMAND.format(symbol))}]]"
+
+
+class KokoroVoice(Voice):
+    """Piper only phonemizes for it."""
+
+    def __init__(self, file: KokoroVoiceFile, threads: int, sessions: "SharedSession") -> None:
+        self._file, self._sessions = file, sessions
+        super().__init__(file, threads)
+
+    def phonemes(self, text: str) -> Iterator[list[str]]:
+        for sentence in super().phonemes(text):
+            respelt = kokoro.respell("".join(sentence), self._file.locale)
+            yield [phoneme for phoneme in respelt.strip() if phoneme in self._ids]
+
+    def _open(self, file: VoiceFile, threads: int) -> tuple[onnxruntime.InferenceSession, PiperConfig]:
+        self._ids = self._file.model.vocabulary()
+        styles, wanted = self._file.styles.read_bytes(), 4 * kokoro.STYLE_SIZE
+        if len(styles) % wanted or len(styles) < wanted * kokoro.MAX_TOKENS:
+            raise ValueError(f"its {len(styles)} bytes are not {kokoro.MAX_TOKENS} styles of {wanted}")
+        self._styles = np.frombuffer(styles, np.float32).reshape(-1, 1, kokoro.STYLE_SIZE)
+        language = kokoro.ESPEAK_NAMES.get(file.locale, file.locale)
+        config = PiperConfig(len(self._ids), 1, kokoro.SAMPLE_RATE, language, {}, PhonemeType.ESPEAK)
+        return self._sessions.open(file.graph, threads), config
+
+    def _run(self, phonemes: list[str], speaker: int | None) -> tuple[NDArray[np.float32], int]:
+        ids = np.array([[0, *map(self._ids.__getitem__, phonemes), 0]], np.int64)
+        inputs = {"input_ids": ids, "style": self._styles[len(phonemes) - 1], "speed": np.ones(1, np.float32)}
+        samples = self._piper.session.run(None, inputs)[0].ravel()
+        return _trimmed(samples, kokoro.SAMPLE_RATE), ids.size
+
+
+class SharedSession:
+    """The one graph of a model whose voices are only inputs to it. It is thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._session: onnxruntime.InferenceSession | None = None
+
+    def open(self, graph: Path, threads: int) -> onnxruntime.InferenceSession:
+        with self._lock:
+            self._session = self._session or _open_session(graph, threads)
+            return self._session
+
+
+def _trimmed(samples: NDArray[np.float32], rate: int) -> NDArray[np.float32]:
+    """Kokoro puts a long silence around each phrase, which would delay the first word and break up a sentence."""
+    is_loud = np.abs(samples) >= _SILENT * np.abs(samples).max()
+    first, after_last = int(is_loud.argmax()), len(samples) - int(is_loud[::-1].argmax())
+    return samples[max(0, first - int(_LEAD_SECONDS * rate)) : after_last + int(_TAIL_SECONDS * rate)]
 
 
 def _split_phonemes(phonemes: list[str]) -> Iterator[list[str]]:
@@ -103,7 +166,7 @@ def _split_phonemes(phonemes: list[str]) -> Iterator[list[str]]:
         yield phonemes
 
 
-def _open_session(file: VoiceFile, threads: int) -> onnxruntime.InferenceSession:
+def _open_session(file: Path, threads: int) -> onnxruntime.InferenceSession:
     _share_one_arena()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -112,7 +175,7 @@ def _open_session(file: VoiceFile, threads: int) -> onnxruntime.InferenceSession
     # The language model is at work on the same cores, so these threads sleep even between two operators.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # By its descriptor, since inside Triton a path beyond ASCII cannot be handed to a library.
-    with file.graph.open("rb") as graph:
+    with file.open("rb") as graph:
         path = f"/proc/self/fd/{graph.fileno()}"
         return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 

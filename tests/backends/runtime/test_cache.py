@@ -209,6 +209,34 @@ def test_what_is_long_unused_goes_unless_a_server_holds_it(home, plan):
     assert not list(old_plan.parents[1].glob(f"{old_plan.parent.name}*"))
 
 
+def test_what_was_pulled_stays_while_its_model_does(home, tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        shared, own = entry("shared"), entry(name)
+        cache.keep_held(tmp_path / name)
+        stop_server()
+    (tmp_path / "second").rmdir()
+    let_time_pass(home)
+    prune()
+    assert shared.exists() and not own.exists()
+
+
+def test_a_server_that_still_runs_does_not_supersede_what_was_pulled_for_the_next(tmp_path):
+    def use(name, *, pulls=False):
+        time.sleep(0.02)  # The clock of files is coarse.
+        folder = entry(name, lineage=["decoder"])
+        if pulls:
+            cache.keep_held(tmp_path)
+        stop_server()
+        prune()
+        return folder
+
+    abandoned, pulled, running = use("abandoned", pulls=True), use("new", pulls=True), use("old")
+    assert [each.exists() for each in (abandoned, pulled, running)] == [False, True, True]
+    use("new")
+    assert pulled.exists() and not running.exists()
+
+
 def test_graphs_with_no_checksums_and_abandoned_builds_go_at_once(home, plan):
     kept = plan()
     for folder in (entry("earlier"), entry("earlier", home=f"{home}/engines", label="vae.decoder-fp16-")):

@@ -17,6 +17,7 @@ import msgspec
 from despina_backends import registry
 from despina_backends.core.disk_cache import cache_home, held, hold, prune
 from despina_backends.core.kind import KVPool, Prepared
+from despina_backends.core.progress import building_for
 from despina_backends.llm.kind import GENERATE
 from despina_backends.runtime import cuda_context
 from despina_tools.supervisor.gpu_plan import Tenant
@@ -46,15 +47,8 @@ class ModelStore:
 
     async def prepare(self, model: ServedModel, *, is_gpu_in_use: bool = False) -> int:
         """Returns about how many bytes it takes to load. Afterwards its stages need no network to do so."""
-        stages = self._repository.stages_of(model.ensemble)
         if model.ensemble not in self._prepared:
-            source = self._repository.checkpoint_of(model.ensemble)
-            own = [stage for stage in stages if stage.get("checkpoint") == source]
-            parameters = {
-                f"{stage.role}.{key}" if stage.spec else key: stage.get(key)
-                for stage in own
-                for key in stage.config.parameters
-            }
+            source, own, parameters = self._recipe(model)
             self._prepared[model.ensemble] = prepared = await prepare(source, model.jobs, parameters, is_gpu_in_use)
             if prepared.needs_compiling:
                 self.uncompiled[model.ensemble] = partial(prepare, source, model.jobs, parameters)
@@ -63,6 +57,22 @@ class ModelStore:
                 if prepared.context_length and stage.has_option("context_length"):
                     stage.set("context_length", str(prepared.context_length))
         return self.load_bytes(model.ensemble)
+
+    async def pull(self, model: ServedModel) -> None:
+        """Prepare it for a later server, with all that its requests would fetch."""
+        source, _, parameters = self._recipe(model)
+        await _in_child(source, model.jobs, parameters, False, True)
+
+    def _recipe(self, model: ServedModel) -> tuple[str, list["Entry"], dict[str, str]]:
+        """Its checkpoint, the stages that read that, and their parameters."""
+        source = self._repository.checkpoint_of(model.ensemble)
+        own = [stage for stage in self._repository.stages_of(model.ensemble) if stage.get("checkpoint") == source]
+        parameters = {
+            f"{stage.role}.{key}" if stage.spec else key: stage.get(key)
+            for stage in own
+            for key in stage.config.parameters
+        }
+        return source, own, parameters
 
     def load_bytes(self, ensemble: str) -> int:
         return self._prepared[ensemble].weight_bytes + _STAGE_BYTES * len(self._repository.stages_of(ensemble))
@@ -165,12 +175,12 @@ async def _relay(stream: asyncio.StreamReader | None) -> None:
             relay(line, "prepare")
 
 
-def _prepare_here(source: str, jobs: list[str], parameters: dict[str, str], defers: bool) -> str:
+def _prepare_here(source: str, jobs: list[str], parameters: dict[str, str], defers: bool, pulls: bool = False) -> str:
     from despina_backends.runtime.graph import deferred_compiling  # The supervisor has no use for ONNX Runtime.
 
     try:
-        with deferred_compiling() if defers else nullcontext(list[str]()) as deferred:
-            prepared = registry.prepare(source, jobs, parameters)
+        with building_for(source), deferred_compiling() if defers else nullcontext(list[str]()) as deferred:
+            prepared = (registry.pull if pulls else registry.prepare)(source, jobs, parameters)
         prepared.needs_compiling = bool(deferred)
     finally:
         prune()  # Also after a failure, which may be for lack of room.

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike, NDArray
 from onnx import helper, numpy_helper
-from tqdm import tqdm
 
+from despina_backends.core.progress import layer_bar
 from despina_backends.runtime.kernels import DOMAIN
 from despina_backends.runtime.spec import WEIGHTS_FILE
 
@@ -137,7 +137,7 @@ def write_graph(path: Path, weights_name: str = WEIGHTS_FILE) -> Iterator[GraphW
 
 
 def layer_progress(what: str) -> Progress:
-    return partial(tqdm, desc=f"Building the {what}", unit="layer", leave=False, mininterval=1)
+    return partial(layer_bar, what)
 
 
 def _value_info(name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
