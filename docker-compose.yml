@@ -63,6 +63,9 @@ services:
     environment:
       - DESPINA_API_KEY
       - DESPINA_STORE
+      - OTEL_EXPORTER_OTLP_ENDPOINT
+      - OTEL_EXPORTER_OTLP_PROTOCOL
+      - OTEL_EXPORTER_OTLP_HEADERS
     volumes:
       - data:/data
     ports:

@@ -66,6 +66,11 @@ def test_frontends_find_each_group_at_a_headless_service_that_only_they_may_reac
         assert "replicas" not in objects["Deployment", name]["spec"]
 
 
+def test_frontends_take_variables():
+    _, container, _ = pod(render(frontend={"env": {"OTEL_TRACES_SAMPLER_ARG": 0.1}}), "d-frontend")
+    assert container["env"][-1] == {"name": "OTEL_TRACES_SAMPLER_ARG", "value": "0.1"}
+
+
 def test_a_group_overrides_the_defaults_even_with_zero_and_false():
     objects = render(groups=[SMALL | {"args": ["--max-sequences", 8]}])
     _, container, settings = pod(objects, "d-triton-small")

@@ -20,6 +20,8 @@ frontend:
   replicas: 2
   # More flags of `despina serve`, such as [--cors-origin, "https://chat.example.com"].
   args: []
+  # Variables, such as {OTEL_EXPORTER_OTLP_ENDPOINT: "http://collector:4318"}.
+  env: {}
   serviceType: ClusterIP
   resources:
     requests: {cpu: 500m, memory: 512Mi}

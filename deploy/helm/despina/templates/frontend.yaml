@@ -56,6 +56,9 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ .Values.apiKeySecret | default $name }}, key: DESPINA_API_KEY}
             {{- include "despina.store" . | nindent 12 }}
+            {{- range $variable, $value := .Values.frontend.env }}
+            - {name: {{ quote $variable }}, value: {{ include "despina.argument" $value }}}
+            {{- end }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
