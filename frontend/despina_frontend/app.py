@@ -9,6 +9,7 @@ from despina_frontend.api import completions, embeddings, openapi, pages, speech
 from despina_frontend.api.chat import router as chat
 from despina_frontend.api.images import router as images
 from despina_frontend.api.images.outputs import Outputs
+from despina_frontend.api.messages import router as messages
 from despina_frontend.api.openai_tokens import OpenAiTokens
 from despina_frontend.api.realtime import router as realtime
 from despina_frontend.api.realtime.client_secrets import has_client_secret
@@ -49,7 +50,7 @@ def create_app(gateway: Gateway, service: ResponseService, loader: FileLoader, o
     app.state.realtime_sessions = realtime.SessionLimit()
     app.add_middleware(ByteBudgetMiddleware)
     handle_errors(app)
-    jobs = (chat, completions, responses, realtime, images, transcriptions, speech, embeddings, tokenize)
+    jobs = (chat, completions, responses, messages, realtime, images, transcriptions, speech, embeddings, tokenize)
     for routes in (*jobs, status, openapi, pages):
         app.include_router(routes.router)
     app.include_router(status.unserved)
@@ -61,7 +62,7 @@ def guarded(app: ASGIApp, policy: Policy, tracer: Tracer | None = None) -> ASGIA
     app = DrainMiddleware(DeadlineMiddleware(app, policy.request_seconds) if policy.request_seconds else app, policy)
     app = ApiKeyMiddleware(app, policy.api_keys, _is_public)
     if policy.cors_origins:
-        shown = ["x-request-id", "retry-after", "x-should-retry", "content-disposition"]
+        shown = ["x-request-id", "request-id", "retry-after", "x-should-retry", "content-disposition"]
         app = CORSMiddleware(app, policy.cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
     app = OriginMiddleware(app, policy)
     return _PathMiddleware(AccessLogMiddleware(TracingMiddleware(app, tracer) if tracer else app))

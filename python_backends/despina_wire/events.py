@@ -39,6 +39,8 @@ class Prompt(msgspec.Struct, omit_defaults=True):
     """Text to put before each of its choices."""
     offsets: list[int] = []
     """Where each token starts in `echo`, if its tokens are to be scored."""
+    num_tokens: int = 0
+    """Set in `Accepted`, which has the ids only on request."""
 
 
 class Usage(msgspec.Struct):

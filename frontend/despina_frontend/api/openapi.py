@@ -52,6 +52,7 @@ def describe(
     query: type[BaseModel] | None = None,
     returns: type | None = None,
     events: bool = False,
+    fails: type | None = None,
     files: Iterable[str] = (),
     example: Mapping[str, object] | None = None,
 ) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def describe(
 
     `json` and `form` are the schemas of its body, and `query` that of its query string. `returns` is a model or a
     TypedDict of its JSON reply, `events` says that it can stream, and `files` lists its other media types.
-    `example` is the JSON body that /docs offers to send.
+    `fails` is the form of its errors, if that is not OpenAI's. `example` is the JSON body that /docs offers to send.
     """
     bodies = _content({"application/json": json, "multipart/form-data": form})
     if example:
@@ -67,10 +68,16 @@ def describe(
     replies = _content({"application/json": returns})
     replies |= {kind: {"schema": {"type": "string"}} for kind in [*["text/event-stream"] * events, *files]}
     described: dict[str, Any] = {"responses": {"200": {"content": replies}}}
+    if fails:
+        described["responses"]["default"] = _error(fails)
     if query:
         fields = query.model_json_schema()["properties"]
         described["parameters"] = [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
     return described | {"requestBody": {"required": True, "content": bodies}} if bodies else described
+
+
+def _error(schema: type) -> dict[str, Any]:
+    return {"description": "An error", "content": _content({"application/json": schema})}
 
 
 def _content(schemas: dict[str, type | UnionType | None]) -> dict[str, Any]:
@@ -99,11 +106,11 @@ def _description(app: FastAPI) -> dict[str, Any]:
         routes=app.routes,
         servers=[{"url": "v1"}],
     )
-    error = {"description": "An error", "content": _content({"application/json": ErrorReply})}
+    error = _error(ErrorReply)
     for operations in description["paths"].values():
         for operation in operations.values():
             operation["responses"].pop("422", None)  # FastAPI's own, which no route gives.
-            operation["responses"]["default"] = error
+            operation["responses"].setdefault("default", error)
             if len(replies := operation["responses"]["200"]["content"]) > 1:  # FastAPI takes every route to give JSON.
                 operation["responses"]["200"]["content"] = {
                     kind: each for kind, each in replies.items() if each["schema"]

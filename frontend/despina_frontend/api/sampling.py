@@ -42,6 +42,7 @@ _NumChoices = Annotated[int, Field(ge=1, le=128)]
 _PatternSize = Annotated[int, Field(ge=0, le=1024)]
 _Word = Annotated[str, Field(max_length=128)]
 _StopString = Annotated[str, Field(max_length=1024)]
+StopStrings = Annotated[Items[_StopString], Field(max_length=256)]
 _LogitBias = Annotated[
     dict[TokenId, _Weight],
     Field(fail_fast=True),
@@ -146,7 +147,7 @@ class TokenSampling(Schema):
     """It overrides `max_tokens`."""
     min_tokens: Count = 0
     ignore_eos: bool = False
-    stop: Annotated[Items[_StopString], Field(max_length=256)] | _StopString = Field(default_factory=list)
+    stop: StopStrings | _StopString = Field(default_factory=list)
     stop_token_ids: TokenIds = Field(default_factory=list, max_length=1024)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

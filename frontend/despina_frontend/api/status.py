@@ -13,8 +13,10 @@ from msgspec.structs import replace
 from prometheus_client import generate_latest
 from typing_extensions import TypedDict
 
+from despina_frontend.api.messages.models import model_info, model_page
 from despina_frontend.api.openapi import describe
 from despina_frontend.http.body import Body
+from despina_frontend.http.errors import is_anthropic
 from despina_frontend.metrics import REGISTRY
 from despina_frontend.triton.aliases import DEFAULT
 from despina_frontend.triton.gateway import gateway_of, model_not_found
@@ -61,7 +63,10 @@ class Health(TypedDict):
 
 @router.get("/models", summary="List the models", openapi_extra=describe(returns=ModelList))
 async def list_models(request: Request) -> JSONResponse:
-    return JSONResponse({"object": "list", "data": [_card(model) for model in await gateway_of(request).listing()]})
+    cards = [_card(model) for model in await gateway_of(request).listing()]
+    if is_anthropic(request.scope):
+        return JSONResponse(model_page(request, cards))
+    return JSONResponse({"object": "list", "data": cards})
 
 
 @router.get("/models/{name:path}", summary="Describe a model", openapi_extra=describe(returns=ModelCard))
@@ -71,7 +76,8 @@ async def get_model(request: Request, name: str) -> JSONResponse:
     target = gateway.aliases.target(name, models) if gateway.aliases.is_alias(name, models) else name
     for model in models:
         if target in (DEFAULT, model.id):
-            return JSONResponse(_card(replace(model, alias=name)))
+            card = _card(replace(model, alias=name))
+            return JSONResponse(model_info(card) if is_anthropic(request.scope) else card)
     raise model_not_found(name, models)
 
 

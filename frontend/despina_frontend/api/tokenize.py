@@ -84,7 +84,7 @@ async def tokenize(request: Request) -> JSONResponse:
         text = parse(TokenizeText, raw)
         name = text.model
         job = TokenizeRequest(prompt=text.prompt or "", add_special_tokens=bool(text.add_special_tokens))
-    answer, context_length = await _run(request, name, job)
+    answer, context_length = await run_tokenizer(request, name, job)
     return JSONResponse(Tokens(tokens=answer.token_ids, count=len(answer.token_ids), max_model_len=context_length))
 
 
@@ -95,11 +95,11 @@ async def tokenize(request: Request) -> JSONResponse:
 )
 async def detokenize(request: Request) -> JSONResponse:
     body = await read_request(request, DetokenizeBody)
-    answer, _ = await _run(request, body.model, DetokenizeRequest(tokens=body.tokens))
+    answer, _ = await run_tokenizer(request, body.model, DetokenizeRequest(tokens=body.tokens))
     return JSONResponse(DetokenizedText(prompt=answer.text))
 
 
-async def _run(request: Request, name: str, job: TokenizeRequest | DetokenizeRequest) -> tuple[Tokenized, int]:
+async def run_tokenizer(request: Request, name: str, job: TokenizeRequest | DetokenizeRequest) -> tuple[Tokenized, int]:
     """The stage's answer, and the model's context length."""
     gateway = gateway_of(request)
     chat = job.prompt if isinstance(job, TokenizeRequest) else None

@@ -96,9 +96,9 @@ async def _read_with_files(start: bytearray, rest: AsyncIterator[bytes], charset
         await asyncio.sleep(0)
     async for chunk in rest:
         extractor.feed(chunk)
-        _check_text(len(extractor.text))
+        check_text_size(len(extractor.text))
     body = await in_thread_if_large(lambda: extractor.restore(parse_body(extractor.text, charset)))
-    _check_text(extractor.text_bytes)
+    check_text_size(extractor.text_bytes)
     return body
 
 
@@ -176,7 +176,7 @@ def _check_value(value: object, param: str, depth: int) -> None:
                 _check_value(item, param, depth + 1)
 
 
-def _check_text(size: int) -> None:
+def check_text_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"Apart from its files, the body is larger than {MAX_BODY_BYTES >> 20} MiB."
         raise RequestError(message, status=413)

@@ -26,12 +26,13 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), *_UNB
 
 @dataclass(frozen=True)
 class Framing:
-    """What differs between the streams of OpenAI's routes."""
+    """What differs between the routes' streams."""
 
     names_events: bool
     error: Callable[[Failed, Body], Body]
     """The event for a failure, given the event before it."""
     end: bytes
+    keep_alive: bytes = b": keep-alive\n\n"
 
 
 def _typed_error(cause: Failed, previous: Body) -> Body:
@@ -155,7 +156,7 @@ class _EventStream:
             self._is_idle = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._is_idle:
-                await self._write(b": keep-alive\n\n")
+                await self._write(self._framing.keep_alive)
 
     async def _write(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})

@@ -7,6 +7,7 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from despina_frontend.http.errors import is_anthropic
 from despina_frontend.metrics import OPEN_REQUESTS, REQUEST_TIME, REQUESTS
 from despina_frontend.middleware.auth import HEALTH_PATHS
 from despina_wire.logs import fields, request_id, request_log
@@ -29,7 +30,9 @@ class AccessLogMiddleware:
             nonlocal status
             if message["type"] in FIRST_MESSAGES:
                 status = message.get("status", 101)
-                message = {**message, "headers": [*message.get("headers", ()), (b"x-request-id", name.encode())]}
+                names = [b"x-request-id", b"request-id"] if is_anthropic(scope) else [b"x-request-id"]
+                ids = [(header, name.encode()) for header in names]
+                message = {**message, "headers": [*message.get("headers", ()), *ids]}
             await send(message)
 
         if scope["path"] in UNLOGGED_PATHS:

@@ -5,11 +5,11 @@ import hmac
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 
-from starlette.datastructures import Headers, QueryParams
+from starlette.datastructures import Headers, MutableHeaders, QueryParams
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from despina_frontend.http.errors import error_response
+from despina_frontend.http.errors import error_response, is_anthropic
 from despina_frontend.middleware import Policy
 from despina_wire.events import Failed
 from despina_wire.origins import is_own_origin, refusal
@@ -54,6 +54,9 @@ class ApiKeyMiddleware:
             if offered.startswith(KEY_SUBPROTOCOL):
                 header = b"authorization", f"Bearer {offered.removeprefix(KEY_SUBPROTOCOL)}".encode()
                 scope["headers"] = [*scope["headers"], header]
+        headers = MutableHeaders(scope=scope)
+        if "x-api-key" in headers and not presented_key(headers):  # Anthropic's header. Inside, there is only one.
+            headers["authorization"] = f"Bearer {headers['x-api-key']}"
         request = HTTPConnection(scope)
         key = presented_key(request.headers)
         given = _digest(key)  # Comparing digests hides a key's length, and summing hides which key matched.
@@ -63,7 +66,8 @@ class ApiKeyMiddleware:
             await self._app(scope, receive, send)
             return
         cause = "The API key is not one of this server's" if key else "This server needs an API key"
-        response = error_response(Failed(401, f"{cause}; send 'Authorization: Bearer KEY'.", code="invalid_api_key"))
+        header = "x-api-key: KEY" if is_anthropic(scope) else "Authorization: Bearer KEY"
+        response = error_response(Failed(401, f"{cause}; send '{header}'.", code="invalid_api_key"))
         response.headers["WWW-Authenticate"] = "Bearer"
         await response(scope, receive, send)
 

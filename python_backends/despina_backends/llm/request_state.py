@@ -43,7 +43,12 @@ class RequestStats:
     def accepted(self) -> Accepted:
         """Token ids are sent back only on request."""
         keep = self._task.sampling.return_token_ids
-        return Accepted([Prompt(p.token_ids if keep else [], p.num_characters, p.echo) for p in self._task.prompts])
+        return Accepted(
+            [
+                Prompt(each.token_ids if keep else [], each.num_characters, each.echo, num_tokens=len(each.token_ids))
+                for each in self._task.prompts
+            ]
+        )
 
     def start(self) -> None:
         """Only the first call counts, as with `first_token`."""

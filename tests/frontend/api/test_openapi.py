@@ -65,7 +65,18 @@ def test_a_chat_lists_its_real_fields_with_their_bounds(description):
     assert (fields["n"]["minimum"], fields["n"]["maximum"], fields["n"]["default"]) == (1, 128, 1)
 
 
-@pytest.mark.parametrize("path", ["/chat/completions", "/completions", "/responses", "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/chat/completions",
+        "/completions",
+        "/responses",
+        "/messages",
+        "/messages/count_tokens",
+        "/tokenize",
+        "/detokenize",
+    ],
+)
 def test_an_example_is_served_and_both_it_and_its_reply_fit_their_schemas(server, description, operations, path):
     operation = operations["post", path]
     body = operation["requestBody"]["content"]["application/json"]

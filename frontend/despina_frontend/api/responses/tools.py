@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from pydantic import JsonValue, ModelWrapValidatorHandler, field_validator, model_validator
+from pydantic import AfterValidator, JsonValue, ModelWrapValidatorHandler, model_validator
 
 from despina_frontend.api.custom_tools import CustomToolText, InputGrammar, custom_tool, text_or
 from despina_frontend.api.generation import TOOL_NAME_PATTERN, ToolChoiceMode, ToolParameters, check_tool_choice_mode
@@ -26,6 +26,15 @@ def type_of(given: JsonObject, default: str) -> str:
     if not isinstance(kind, str | None):
         raise FieldError("must be a string", "type")
     return default if kind is None else kind
+
+
+def _allow_direct_calls(callers: JsonValue) -> JsonValue:
+    if callers and not (isinstance(callers, list) and "direct" in callers):
+        raise unsupported_field("calls from programs")
+    return callers
+
+
+AllowedCallers = Annotated[JsonValue, AfterValidator(_allow_direct_calls)]
 
 
 class Echoed(Schema):
@@ -49,15 +58,8 @@ class _CallableTool(Echoed):
     strict: bool = False
     output_schema: JsonValue = None
     """The JSON schema of the tool's result, which the model is shown."""
-    allowed_callers: JsonValue = None
+    allowed_callers: AllowedCallers = None
     """If given, it must include `direct`."""
-
-    @field_validator("allowed_callers")
-    @classmethod
-    def _allow_direct_calls(cls, callers: JsonValue) -> JsonValue:
-        if callers and not (isinstance(callers, list) and "direct" in callers):
-            raise unsupported_field("calls from programs")
-        return callers
 
     def _described(self, *notes: str) -> str:
         schema = self.output_schema and json.dumps(self.output_schema, ensure_ascii=False)

@@ -1,0 +1,102 @@
+"""The tools of a Messages request, and its choice among them."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from despina_frontend.api.generation import TOOL_NAME_PATTERN, ToolChoiceMode
+from despina_frontend.api.responses.tools import AllowedCallers, type_of
+from despina_frontend.api.schema import FieldError, Items, JsonObject, Schema, one_of, unsupported_field
+from despina_wire.errors import RequestError
+from despina_wire.requests import NamedTool, Tool
+
+_BUILT_IN = (
+    *("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset", "wait"),
+    *("bash", "text_editor", "memory", "computer", "browser"),
+)
+"""The prefixes of the types of Anthropic's own tools. It runs those of the first row. A client runs the others, but
+only Claude knows their schemas."""
+
+
+def _as_schema(given: object) -> object:
+    """One MCP server's broken schema must not end an agent's session, so it allows any input."""
+    return given if isinstance(given, dict) else {"type": "object", "additionalProperties": True}
+
+
+class MessagesTool(Schema):
+    table = "messages_tool"
+
+    type: Literal["custom"] = "custom"
+    name: Annotated[str, Field(pattern=TOOL_NAME_PATTERN)]
+    description: str = ""
+    input_schema: Annotated[JsonObject, BeforeValidator(_as_schema)] = {}
+    input_examples: Items[JsonObject] = []
+    """The model is shown them after the description."""
+    strict: bool = False
+    allowed_callers: AllowedCallers = None
+    """If given, it must include `direct`."""
+    defer_loading: bool = False
+    """The model is shown the tool once a result's `tool_reference` names it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_forms(cls, given: JsonObject) -> JsonObject:
+        for name in filter(given.get, ("function", "parameters")):
+            raise unsupported_field("OpenAI's form of a tool in place of 'input_schema'", name)
+        return given
+
+    def to_wire(self) -> Tool:
+        examples = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples)
+        description = "\n".join(filter(None, [self.description, *examples]))
+        return Tool(name=self.name, description=description, parameters=self.input_schema, strict=self.strict)
+
+
+class BuiltInTool(Schema):
+    """One of Anthropic's own tools, such as `web_search`. It is accepted, and never offered to the model."""
+
+    type: str
+    name: str = ""
+
+
+def _tool_schema(given: JsonObject) -> type[Schema]:
+    if (kind := type_of(given, "custom")) == "custom":
+        return MessagesTool
+    if kind.startswith(_BUILT_IN):
+        return BuiltInTool
+    raise unsupported_field("tools of that type", "type")
+
+
+AnyTool = Annotated[MessagesTool | BuiltInTool, one_of(_tool_schema)]
+
+
+class MessagesToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    @model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if bool(self.name) != (self.type == "tool"):
+            raise FieldError("is needed with the type tool, and has no place with another", "name")
+        return self
+
+    def to_wire(self) -> ToolChoiceMode | NamedTool:
+        if self.type == "tool":
+            return NamedTool(name=self.name)
+        return "required" if self.type == "any" else self.type
+
+
+def offered_tools(tools: Sequence[AnyTool], choice: MessagesToolChoice, referenced: Collection[str]) -> list[Tool]:
+    """No tool is deferred where only Anthropic's own search could have found it."""
+    built_in = [tool for tool in tools if isinstance(tool, BuiltInTool)]
+    if choice.name and any(tool.name == choice.name for tool in built_in):
+        raise RequestError("'tool_choice' names one of Anthropic's own tools, and none is served.", "tool_choice")
+    loads_all = any(tool.type.startswith("tool_search") for tool in built_in)
+    return [
+        tool.to_wire()
+        for tool in tools
+        if isinstance(tool, MessagesTool)
+        and (loads_all or not tool.defer_loading or tool.name == choice.name or tool.name in referenced)
+    ]
