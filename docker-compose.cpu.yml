@@ -13,6 +13,7 @@ services:
       ${DESPINA_TRANSCRIPTION_MODEL:+--checkpoint transcription=$DESPINA_TRANSCRIPTION_MODEL}
       ${DESPINA_SPEECH_MODEL:+--checkpoint speech=$DESPINA_SPEECH_MODEL}
       ${DESPINA_EMBEDDINGS_MODEL:+--checkpoint embeddings=$DESPINA_EMBEDDINGS_MODEL}
+      ${DESPINA_RERANK_MODEL:+--checkpoint classification=$DESPINA_RERANK_MODEL}
       ${DESPINA_IMAGES_MODEL:+--checkpoint images=$DESPINA_IMAGES_MODEL}
       ${DESPINA_ARGS:-}
     deploy: !reset null

@@ -50,6 +50,7 @@ services:
       --checkpoint transcription=${DESPINA_TRANSCRIPTION_MODEL:-openai/whisper-large-v3-turbo}
       --checkpoint speech=${DESPINA_SPEECH_MODEL:-rhasspy/piper-voices}
       --checkpoint embeddings=${DESPINA_EMBEDDINGS_MODEL:-Qwen/Qwen3-Embedding-0.6B}
+      ${DESPINA_RERANK_MODEL:+--checkpoint classification=$DESPINA_RERANK_MODEL}
       --checkpoint images=${DESPINA_IMAGES_MODEL:-SimianLuo/LCM_Dreamshaper_v7}
       ${DESPINA_ARGS:-}
     environment:

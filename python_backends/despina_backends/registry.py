@@ -10,7 +10,7 @@ from despina_backends.core.disk_cache import keep_held
 from despina_backends.core.kind import ModelKind, Prepared, pulling
 from despina_backends.core.quantized.config import READABLE, UnknownQuantizationError, read_quantization
 from despina_backends.diffusion.kind import IMAGES
-from despina_backends.embedding.kind import EMBEDDINGS
+from despina_backends.embedding.kind import CLASSIFICATION, EMBEDDINGS
 from despina_backends.llm.kind import CHAT
 from despina_backends.omni.kind import AUDIO, OMNI
 from despina_backends.tts.kind import SPEECH
@@ -27,6 +27,7 @@ KINDS: list[Kind] = [
     TURN_DETECTION,
     IMAGES,
     SPEECH,
+    CLASSIFICATION,
     EMBEDDINGS,
     TRANSCRIPTION,
     OMNI,

@@ -116,10 +116,11 @@ async def run_tokenizer(request: Request, name: str, job: TokenizeRequest | Deto
 
 
 async def _find_model(gateway: Gateway, name: str) -> ServedModel:
-    """A language model, or failing that an embedding model."""
+    """A language model, or failing that an embedding model, a reranker or a classifier."""
     try:
         return await gateway.find(name, "completion")
     except RequestError:
-        with suppress(RequestError):
-            return await gateway.find(name, "embedding")
+        for job in ("embedding", "score", "classify"):
+            with suppress(RequestError):
+                return await gateway.find(name, job)
         raise

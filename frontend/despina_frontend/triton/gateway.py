@@ -124,6 +124,10 @@ class Gateway:
         """A speech model, or else a chat model that speaks by itself."""
         return await self._find_either(name, "speech", "voice")
 
+    async def find_scorer(self, name: str) -> ServedModel:
+        """A cross-encoder, or else an embedding model, which scores by cosine."""
+        return await self._find_either(name, "score", "embedding")
+
     async def find_image_model(self, name: str, modalities: object) -> ServedModel | None:
         """The image or video model that a chat request is meant for. None if it is meant for a language model."""
         models = await self._recent_models()

@@ -31,8 +31,8 @@ class BatchInputs:
     """What one request gives the model, and how each row of the output is reported."""
 
     sequences: list[Tokens]
-    to_event: Callable[[int, Outputs], Event]
-    """Takes a sequence's index, and its row."""
+    to_event: Callable[[int, Outputs], Event | list[Event]]
+    """Takes a sequence's index, and its row. Where a result needs several rows, it gives a list of those now known."""
 
 
 class _BatchState:
@@ -119,14 +119,16 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
                 self._deliver(state, [failed])
             return
         for state, events in results.items():
-            self._deliver(state, events)
+            if events:
+                self._deliver(state, events)
 
     def _events(self, state: _BatchState, rows: dict[int, Outputs]) -> list[Event]:
         """A row that is not finite fails its own request, and none of the others in the batch."""
         for index, row in rows.items():
             if not np.isfinite(row).all():
                 return [RequestError(f"The model's result for input {index} is not finite.", status=422).event]
-        events = [state.to_event(index, row) for index, row in rows.items()]
+        results = (state.to_event(index, row) for index, row in rows.items())
+        events = [event for result in results for event in (result if isinstance(result, list) else [result])]
         return events if state.waiting else [*events, state.done(self.stage_name, self.output_unit)]
 
     def _schedule(self) -> dict[_BatchState, list[int]]:

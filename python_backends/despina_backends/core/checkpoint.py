@@ -30,6 +30,8 @@ SPEAKERS_FILE = "spk_dict.pt"
 _SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _SENTENCEPIECE = ["sentencepiece.bpe.model", "vocab.json"]
 _BYTE_PAIRS = ["vocab.json", "merges.txt"]
+_VOCABULARIES = ["vocab.txt", "spm.model", "spiece.model", "sentencepiece.bpe.model"]
+"""Many classifiers are older than tokenizer.json and safetensors, and have one of these and pickled weights."""
 _ENCODER_DECODERS = ("T5ForConditionalGeneration", "M2M100ForConditionalGeneration")
 """NLLB has the second architecture. Their publishers' files may be pickled weights and a bare SentencePiece model."""
 
@@ -94,6 +96,10 @@ class Checkpoint:
     def is_encoder_decoder(self) -> bool:
         return any(kind in _ENCODER_DECODERS for kind in self.read("config.json").get("architectures") or [])
 
+    def is_classifier(self) -> bool:
+        architectures = self.read("config.json").get("architectures") or []
+        return any(kind.endswith("ForSequenceClassification") for kind in architectures)
+
     def has_vision_encoder(self) -> bool:
         """One that transformers loads as a causal model is served for its text alone, whatever else it holds."""
         config = self.config()
@@ -102,7 +108,7 @@ class Checkpoint:
 
     def weight_forms(self) -> list[str]:
         """The files that may hold its weights, whole or in shards, the preferred first."""
-        return [_SAFETENSORS, _PICKLED] if self.is_encoder_decoder() else [_SAFETENSORS]
+        return [_SAFETENSORS, _PICKLED] if self.is_encoder_decoder() or self.is_classifier() else [_SAFETENSORS]
 
     def shards(self, form: str) -> list[str]:
         return sorted(set(self.read(_index(form)).get("weight_map", {}).values()) or {form})
@@ -114,6 +120,7 @@ class Checkpoint:
 
     def missing_files(self, with_weights: bool = True) -> list[str]:
         tokenizers = [["tokenizer.json"], _SENTENCEPIECE if self.is_encoder_decoder() else _BYTE_PAIRS]
+        tokenizers += [[name] for name in _VOCABULARIES if self.is_classifier()]
         needed = [self.folder / "config.json", *self._first_complete(tokenizers)]
         needed += self.weight_files() if with_weights else []
         return [path.name for path in needed if not path.is_file()]
@@ -157,7 +164,7 @@ def _download(model_id: str, with_weights: bool) -> Checkpoint:
     if "token2wav_config" in checkpoint.read("config.json"):
         checkpoint = fetch([SPEAKERS_FILE])
     elif not (checkpoint.folder / "tokenizer.json").is_file():
-        checkpoint = fetch(_BYTE_PAIRS)
+        checkpoint = fetch([*_BYTE_PAIRS, *_VOCABULARIES] if checkpoint.is_classifier() else _BYTE_PAIRS)
     if "added_tokens_decoder" not in checkpoint.read("tokenizer_config.json"):
         checkpoint = fetch(["added_tokens.json"])
     for form in checkpoint.weight_forms() if with_weights else ():

@@ -1,1 +1,1 @@
-"""Text embeddings from sentence-transformers checkpoints."""
+"""Models that give one row of numbers for a text or a pair: embedders, rerankers and classifiers."""

@@ -1,4 +1,4 @@
-"""The `embeddings` kind of model: sentence-transformers, in the embed stage."""
+"""The `embeddings` and `classification` kinds of model, in the embed and classify stages."""
 
 from functools import partial
 from typing import Annotated
@@ -7,10 +7,11 @@ from msgspec import Meta
 
 from despina_backends.core.kind import ModelKind, Prepared, StageSpec
 from despina_backends.core.options import DeviceOptions, Positive, stage_options
-from despina_backends.embedding.config import EmbeddingConfig, load_embedding_config
+from despina_backends.embedding.config import GENERAL_FILE, EmbeddingConfig, is_classifier, load_embedding_config
 from despina_backends.llm.options import ContextLength
-from despina_backends.runtime.placement import place
+from despina_backends.runtime.placement import Placement, place
 from despina_backends.runtime.spec import CpuSettings, ExportSettings, GraphBuilder, GraphSpec
+from despina_wire.errors import SetupError
 
 DEFAULT_CONTEXT_LENGTH = 4096
 """Attention's scores take a gigabyte at this length, and four times that at twice the length."""
@@ -26,8 +27,8 @@ class EmbedOptions(DeviceOptions, kw_only=True):
 
 def embedder_spec(config: EmbeddingConfig) -> GraphSpec:
     return GraphSpec(
-        name="embedder",
-        format=3,
+        name="classifier" if config.scores_pairs else "embedder",
+        format=4,
         source=config.checkpoint.folder,
         config=[config.checkpoint.read("config.json"), config.digest()],
         weights=config.checkpoint.weight_files(),
@@ -44,15 +45,42 @@ def _builder(config: EmbeddingConfig) -> GraphBuilder:
     return EmbedderBuilder(config)
 
 
-def _prepare(source: str, parameters: dict[str, str]) -> Prepared:
+def _prepare_graph(spec: GraphSpec, placement: Placement) -> Prepared:
     from despina_backends.runtime.cpu import find_cpu_graph
     from despina_backends.runtime.graph import prepare_graph
 
-    placement = place(stage_options(source, parameters, "embed", EmbedOptions), quantizes=False)
-    spec = embedder_spec(load_embedding_config(source))
     if placement.is_accelerated and placement.precision != "fp32" and not placement.demands_tensorrt:
         find_cpu_graph(spec)  # A text that overflows runs on it, and no request should wait for a build.
     return prepare_graph(spec, placement)
+
+
+def _prepare_embedder(source: str, parameters: dict[str, str]) -> Prepared:
+    placement = place(stage_options(source, parameters, "embed", EmbedOptions), quantizes=False)
+    return _prepare_graph(embedder_spec(load_embedding_config(source)), placement)
+
+
+def _prepare_classifier(source: str, parameters: dict[str, str]) -> Prepared:
+    """One with no graph runs in torch. Its stage meets the cause again, and reports it."""
+    from despina_backends.llm.tokenizer import find_tokenizer
+    from despina_backends.runtime.graph import count_weights, stage_memory
+
+    placement = place(stage_options(source, parameters, "classify", EmbedOptions), quantizes=False)
+    spec = embedder_spec(config := load_embedding_config(source))
+    if config.template_variables is not None:
+        find_tokenizer(config.checkpoint)  # It has the names of the special tokens, for the template.
+    if placement.runner != "torch":
+        try:
+            return _prepare_graph(spec, placement)
+        except SetupError:
+            if placement.demands_tensorrt:
+                raise
+    prepared = Prepared(str(spec.source))
+    prepared.include(stage_memory(4 * count_weights(spec.weights), placement))
+    return prepared
+
+
+def _graph_specs(source: str, _context_length: int | None) -> list[GraphSpec]:
+    return [embedder_spec(load_embedding_config(source))]
 
 
 EMBEDDINGS = ModelKind(
@@ -62,6 +90,17 @@ EMBEDDINGS = ModelKind(
     marker_files=("modules.json",),
     stages=(StageSpec("embed", "despina_backends.stages.embed:EmbedStage", EmbedOptions),),
     jobs=("embedding",),
-    prepare=_prepare,
-    graph_specs=lambda source, _: [embedder_spec(load_embedding_config(source))],
+    prepare=_prepare_embedder,
+    graph_specs=_graph_specs,
+)
+
+CLASSIFICATION = ModelKind(
+    name="classification",
+    description="sequence classifiers, cross-encoders",
+    matches=is_classifier,
+    marker_files=("modules.json", GENERAL_FILE),
+    stages=(StageSpec("classify", "despina_backends.stages.classify:ClassifyStage", EmbedOptions),),
+    jobs=("score", "classify"),
+    prepare=_prepare_classifier,
+    graph_specs=_graph_specs,
 )

@@ -121,6 +121,10 @@ def stage_memory(weight_bytes: int, placement: Placement) -> Prepared:
 
 
 def count_weights(files: Iterable[Path], prefix: str = "") -> int:
-    """Of unquantized safetensors files."""
-    entries = (each for path in files for each in read_entries([path]).items())
-    return sum(math.prod(entry.shape) for name, entry in entries if name.startswith(prefix))
+    """Of unquantized files. A pickled one has no header, and is taken to hold float32."""
+    return sum(
+        path.stat().st_size // 4
+        if path.suffix == ".bin"
+        else sum(math.prod(entry.shape) for name, entry in read_entries([path]).items() if name.startswith(prefix))
+        for path in files
+    )

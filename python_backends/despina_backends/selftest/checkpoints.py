@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
 
@@ -94,3 +94,15 @@ def write_embedder(folder: Path) -> None:
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "pooling").mkdir()
     (folder / "pooling/config.json").write_text(json.dumps({"pooling_mode": "lasttoken"}))
+
+
+def write_reranker(folder: Path) -> None:
+    """BERT, which is told which text of a pair each token is from."""
+    settings = DECODER | {"vocab_size": 300, "intermediate_size": 112, "num_labels": 1, "pad_token_id": len(BYTES)}
+    random_model("bert", settings, transformers.AutoModelForSequenceClassification).save_pretrained(folder)
+    backend = byte_tokenizer("<s>").backend_tokenizer
+    marks = [("<s>", backend.token_to_id("<s>"))]
+    backend.post_processor = processors.TemplateProcessing("<s> $A <s>", "<s> $A <s> $B:1 <s>:1", marks)
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=inputs)
+    tokenizer.save_pretrained(folder)

@@ -106,6 +106,11 @@ def embedder(target: Target) -> Comparison:
     return compare_graphs(target, [embedder_spec(load_embedding_config(str(target.folder)))], "3 texts")
 
 
+def reranker(target: Target) -> Comparison:
+    checkpoints.write_reranker(target.folder)
+    return compare_graphs(target, [embedder_spec(load_embedding_config(str(target.folder)))], "3 pairs")
+
+
 def omni(target: Target) -> Comparison:
     """Its thinker and its vision encoder are like any other model's."""
     checkpoint = Checkpoint(write_tiny_omni(_OMNI_FAMILIES[target.path], target.folder))

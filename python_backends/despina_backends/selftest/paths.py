@@ -22,6 +22,7 @@ _PATHS = {
     "vision": dict.fromkeys(_GRAPHS, "graphs:vision_encoder"),
     "whisper": dict.fromkeys(_GRAPHS, "graphs:whisper"),
     "embeddings": dict.fromkeys(_GRAPHS, "graphs:embedder"),
+    "reranker": dict.fromkeys(_GRAPHS, "graphs:reranker"),
     "qwen3-omni": dict.fromkeys(_GRAPHS, "graphs:omni"),
     "qwen2.5-omni": dict.fromkeys(_GRAPHS, "graphs:omni"),
     "qwen3-talker": dict.fromkeys(_GRAPHS, "graphs:talker"),

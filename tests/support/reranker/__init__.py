@@ -1,1 +1,1 @@
-"""A kind of model that Despina does not have: a cross-encoder, which scores documents for a query."""
+"""An example of a new kind of model: a small cross-encoder, which shares no name with Despina's own."""

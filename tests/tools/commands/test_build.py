@@ -13,6 +13,7 @@ from despina_backends.runtime.placement import Compiler, Gpu, find_compilers
 from despina_tools.commands.build import build
 from despina_wire.errors import SetupError
 from support.asr import TINY_WHISPER
+from support.classifiers import RERANKER
 from support.servers import DESPINA
 from support.tts import write_sine_voice
 
@@ -49,6 +50,7 @@ def built(capsys):
         ("", TINY_WHISPER, ["encoder", "decoder"]),
         ("tiny_embedder", "bert", ["embedder"]),
         ("tiny_embedder", "qwen3", ["embedder"]),
+        ("", RERANKER, ["classifier"]),
         ("tiny_pipeline", "lcm", ["text_encoder", "unet", "vae_encoder", "vae_decoder"]),
     ],
 )

@@ -91,7 +91,7 @@ def test_a_large_gpu_restarts_its_chat_model_once_for_all_the_others(gpu):
         assert card.pool_gib == 70 and card.store.shares_gpus
         for name in ("embeddings", "transcription", "images"):
             await card.use(name)
-        assert card.loads == ["chat", "embeddings", "chat", "transcription", "images"] and card.pool_gib == 51
+        assert card.loads == ["chat", "embeddings", "chat", "transcription", "images"] and card.pool_gib == 49
 
     gpu(80, story)
 

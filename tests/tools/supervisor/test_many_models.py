@@ -9,6 +9,7 @@ import tritonclient.grpc as triton
 
 from support.asr import MORNING, TINY_WHISPER, words_of
 from support.checkpoints import SMALL
+from support.classifiers import RERANKER
 from support.embedders import MINILM
 from support.media import data_uri, saved
 from support.servers import ROOT, serving, user, wait_until
@@ -58,7 +59,7 @@ def hear(server, sound):
 
 def test_only_chat_loads_at_the_start(many):
     waiting = dict.fromkeys(
-        [MINILM, TINY_WHISPER, "voices", "vlm", "SimianLuo/LCM_Dreamshaper_v7", "silero-vad"], "unloaded"
+        [MINILM, RERANKER, TINY_WHISPER, "voices", "vlm", "SimianLuo/LCM_Dreamshaper_v7", "silero-vad"], "unloaded"
     )
     assert many.first_states == {SMALL: "loaded"} | waiting
     assert len(many.client.embeddings.create(model="text-embedding-3-small", input="Hi").data[0].embedding) == 384

@@ -32,6 +32,8 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "image": ("images/generations", {"prompt": "A lighthouse at dawn", "response_format": "url"}),
     "video": ("chat/completions", {"messages": [{"role": "user", "content": "A lighthouse at dawn"}]}),
     "embedding": ("embeddings", {"input": "Hello"}),
+    "score": ("rerank", {"query": "Which animal purrs?", "documents": ["Dogs bark.", "Cats purr."]}),
+    "classify": ("classify", {"input": "Superb!"}),
 }
 _OPEN_FILES = 65536
 _Drain = Callable[[], Coroutine[Any, Any, None]]

@@ -102,6 +102,15 @@ def _embedding(rng: random.Random, model: str) -> SoakRequest:
     return SoakRequest("embedding", "/v1/embeddings", {"json": {"model": model, "input": texts}})
 
 
+def _rerank(rng: random.Random, model: str) -> SoakRequest:
+    body = {"model": model, "query": _text(rng, 8), "documents": [_text(rng, 60) for _ in range(rng.randint(1, 8))]}
+    return SoakRequest("rerank", "/v1/rerank", {"json": body})
+
+
+def _classification(rng: random.Random, model: str) -> SoakRequest:
+    return SoakRequest("classification", "/classify", {"json": {"model": model, "input": _text(rng, 30)}})
+
+
 def _speech(rng: random.Random, model: str) -> SoakRequest:
     body = {"model": model, "voice": "alloy", "input": _text(rng, 10)}
     return SoakRequest("speech", "/v1/audio/speech", {"json": body})
@@ -128,6 +137,8 @@ _FACTORIES: dict[str, list[RequestFactory]] = {
     "completion": [_completion],
     "vision": [_vision],
     "embedding": [_embedding],
+    "score": [_rerank],
+    "classify": [_classification],
     "speech": [_speech],
     "transcription": [_transcription],
     "image": [_image],

@@ -1,0 +1,3 @@
+from despina_backends.stages.classify import ClassifyStage
+
+TritonPythonModel = ClassifyStage
