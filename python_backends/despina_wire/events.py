@@ -60,6 +60,18 @@ class Usage(msgspec.Struct):
     """Tokens of the request's `prediction` that the reply repeated, over all choices."""
     rejected_prediction_tokens: int = 0
     """And those that it did not."""
+    prompt_audio_tokens: int = 0
+    cached_audio_tokens: int = 0
+    """These two are the shares of `prompt_tokens` and `cached_tokens` that stand for sound."""
+    talker_tokens: int = 0
+    """The frames of sound that an omni model's talker wrote. They are not among `completion_tokens`."""
+    peak_memory_bytes: int = 0
+    """Of the stage that ran the model, since it started. 0 if that runs elsewhere."""
+
+    @property
+    def output_tokens(self) -> int:
+        """Text and sound together, as OpenAI counts them."""
+        return self.completion_tokens + self.talker_tokens
 
 
 class Accepted(BaseEvent, tag="accepted"):

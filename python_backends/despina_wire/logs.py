@@ -17,6 +17,8 @@ log = logging.getLogger("despina")
 request_log = logging.getLogger("despina.requests")
 """A line for each request and each stage that it passes. Only the JSON form has them."""
 prompt_log = logging.getLogger("despina.prompts")
+output_log = logging.getLogger("despina.outputs")
+output_log.setLevel(logging.WARNING)
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
@@ -28,14 +30,26 @@ def fields(**values: object) -> dict[str, object]:
     return {"fields": values}
 
 
+def printable(encoded: str) -> str:
+    """JSON with more escapes, so that its text can neither start a line, nor steer a terminal, nor turn its reading."""
+    if encoded.isprintable():
+        return encoded
+    return encoded.translate({ord(each): _escaped(each) for each in set(encoded) if not each.isprintable()})
+
+
+def _escaped(character: str) -> str:
+    return "\\u" + character.encode("utf-16-be").hex(" ", 2).replace(" ", "\\u")
+
+
 def is_json() -> bool:
     return os.environ.get(FORMAT_VARIABLE) == "json"
 
 
-def configure_logs(form: str, with_prompts: bool) -> None:
-    """For this process and its children."""
+def configure_logs(form: str, with_prompts: bool, with_outputs: bool = False) -> None:
+    """For this process and its children. Only a frontend logs outputs."""
     os.environ[FORMAT_VARIABLE], os.environ[PROMPTS_VARIABLE] = form, "1" * with_prompts
     inherit_logs()
+    output_log.setLevel(logging.INFO if with_outputs else logging.WARNING)
 
 
 def inherit_logs() -> None:

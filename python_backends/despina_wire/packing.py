@@ -6,7 +6,7 @@ Every tensor reaches a stage through shared memory, of which containers get litt
 import base64
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -15,6 +15,9 @@ from despina_wire.errors import RequestError, invalid
 
 MAX_MEDIA_BYTES = 192 << 20
 """For all the files of one request. It holds 50 megapixels uncompressed, or an hour of audio at 320 kbit/s."""
+
+Modality = Literal["image", "video", "audio"]
+MODALITIES: tuple[Modality, ...] = get_args(Modality)
 
 SHARED_MEMORY = Path("/dev/shm")
 ADVISED_BYTES = 1 << 30
@@ -97,7 +100,7 @@ def shortage() -> RequestError:
 class Attachment(Record, kw_only=True):
     """A file in a message, still encoded."""
 
-    kind: Literal["image", "video", "audio"]
+    kind: Modality
     file: Blob
     at: Count = 0
     """How many characters of the message's content come before it."""

@@ -26,7 +26,11 @@ int cuDevicePrimaryCtxRelease_v2(int device) { return 0; }
 int cuCtxPushCurrent_v2(size_t context) { current = context; return 0; }
 int cuCtxPopCurrent_v2(size_t *context) { *context = current; current = 0; return 0; }
 int cuCtxSynchronize(void) { return current ? context_status : 201; }
-int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = current; return current ? context_status : 201; }
+size_t total_bytes = 24UL << 30;
+int cuMemGetInfo_v2(size_t *free, size_t *total) {
+    *free = current, *total = total_bytes;
+    return current ? context_status : 201;
+}
 """
 
 

@@ -1,6 +1,7 @@
 """What the subcommands share in reading a command line."""
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Callable, Container, Iterable
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 
 from despina_backends.core.options import DEVICE_PATTERN, ENGINE_KEY_VARIABLE
 from despina_wire.errors import SetupError
+from despina_wire.packing import MODALITIES
 
 KEY_VARIABLE = "DESPINA_API_KEY"
 """Not OPENAI_API_KEY, which would then reach every server that someone measures."""
@@ -91,6 +93,24 @@ def alias(text: str) -> tuple[str, str]:
     if not (name and model.strip()):
         raise argparse.ArgumentTypeError(f"'{text}' is not NAME=MODEL")
     return model_name(name), model.strip()
+
+
+def adapters_by_modality(text: str) -> dict[str, str]:
+    """From a JSON object, as vLLM takes it."""
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)
+    except ValueError:
+        pairs = None
+    if not (
+        isinstance(pairs, tuple) and all(isinstance(each, str) and each.isprintable() and each for _, each in pairs)
+    ):
+        raise argparse.ArgumentTypeError("""give a JSON object of names or folders, such as '{"image": "./adapter"}'""")
+    for modality, _ in pairs:
+        if modality not in MODALITIES:
+            raise argparse.ArgumentTypeError(f"{modality!r} is not one of {', '.join(MODALITIES)}")
+    if len(by_modality := dict(pairs)) < len(pairs):
+        raise argparse.ArgumentTypeError("a modality is given twice")
+    return by_modality
 
 
 def host_and_port(text: str) -> str:

@@ -14,6 +14,7 @@ from despina_backends.llm.options import EngineOptions
 from despina_frontend.middleware import REQUEST_SECONDS
 from despina_tools.arguments import (
     Parser,
+    adapters_by_modality,
     alias,
     api_key,
     assignment,
@@ -55,7 +56,7 @@ _NUMERIC_PARAMETERS = {
 }
 _FRONTEND_FLAGS = (
     *("host", "port", "store", "store_days", "allow_media_host", "mm_processor_cache_gb", "output_root"),
-    *("api_key", "cors_origin", "request_timeout"),
+    *("api_key", "cors_origin", "request_timeout", "enable_log_outputs"),
     *("alias", "served_model_name"),
 )
 _COMMON_FLAGS = (
@@ -77,6 +78,8 @@ class Settings:
     """By model, ensemble or stage."""
     lora: list[str] = field(default_factory=list)
     """Each is NAME=PATH, for the first model of its kind."""
+    default_mm_loras: dict[str, str] = field(default_factory=dict)
+    """By modality, an adapter's name or folder."""
     draft_model: str = ""
     engine_url: str = ""
     """These two are for the first language model."""
@@ -111,6 +114,7 @@ class Settings:
     drain_seconds: int = DRAIN_SECONDS
     log_format: str = "text"
     log_prompts: bool = False
+    enable_log_outputs: bool = False
     triton_only: bool = False
     frontend_only: bool = False
     verbose: bool = False
@@ -190,6 +194,7 @@ def _build_parser(command: str, description: str) -> Parser:
     operation.add_argument("--drain-seconds", **seconds, help=f"after SIGTERM (default: {Settings.drain_seconds})")
     operation.add_argument("--log-format", choices=["text", "json"], help="json also logs each request (default: text)")
     operation.add_argument("--log-prompts", action="store_true", help="log what requests say")
+    operation.add_argument("--enable-log-outputs", action="store_true", help="log the text of replies")
 
     triton = serve.add_argument_group("Triton")
     mode = triton.add_mutually_exclusive_group()
@@ -223,6 +228,15 @@ def _build_parser(command: str, description: str) -> Parser:
     models.add_argument("--trust-request-chat-template", action="store_true", help="let requests bring a template")
     models.add_argument("--global-priority", action="store_true", help="let `priority` put one key before another")
     models.add_argument("--lora", action="append", metavar="NAME=PATH", help="a LoRA for the first model of its kind")
+    models.add_argument(
+        "--default-mm-loras", type=adapters_by_modality, metavar="JSON", help="adapters for image, video and audio"
+    )
+    for prefix, value, meaning in (
+        ("--", "true", "leave the tools out of such a prompt (the default)"),
+        ("--no-", "false", "keep them in it, as vLLM does"),
+    ):
+        name = "exclude-tools-when-tool-choice-none"
+        models.add_argument(prefix + name, dest=name.replace("-", "_"), action="store_const", const=value, help=meaning)
     models.add_argument("--no-safety-checker", action="store_true", help="do not run an image model's own")
     models.add_argument("--allowed-voices", metavar="NAMES", help="may always be downloaded; such as 'de_DE-*,fr_*'")
     models.add_argument(

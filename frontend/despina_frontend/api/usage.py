@@ -24,15 +24,17 @@ def usage_fields(done: Done, with_stages: bool) -> Body:
 
 
 def _usage(usage: Usage) -> Body:
-    details = {"reasoning_tokens": usage.reasoning_tokens}
+    details = {"reasoning_tokens": usage.reasoning_tokens, "audio_tokens": usage.talker_tokens}
+    if usage.talker_tokens:
+        details["text_tokens"] = usage.completion_tokens - usage.reasoning_tokens
     if usage.accepted_prediction_tokens or usage.rejected_prediction_tokens:
         details["accepted_prediction_tokens"] = usage.accepted_prediction_tokens
         details["rejected_prediction_tokens"] = usage.rejected_prediction_tokens
     return {
         "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens, "audio_tokens": usage.prompt_audio_tokens},
         "completion_tokens_details": details,
     }
 
@@ -52,7 +54,7 @@ def _timings(usage: Usage) -> Body:
         "time_to_first_token_ms": usage.queue_wait_ms + usage.prompt_ms,
         "draft_n": usage.drafted_tokens,
         "draft_n_accepted": usage.accepted_drafts,
-    }
+    } | ({"peak_memory": usage.peak_memory_bytes / 1e9} if usage.peak_memory_bytes else {})
 
 
 def _per_second(count: int, milliseconds: float) -> float:

@@ -1,6 +1,7 @@
 """One call to an ensemble: its stream of events, its retries on other replicas, and its cancellation."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from typing import Self
@@ -10,11 +11,12 @@ import msgspec
 from despina_frontend.metrics import RETRIES, CallMetrics
 from despina_frontend.middleware.limits import TIMED_OUT, deadline
 from despina_frontend.tracing import CallTrace
+from despina_frontend.triton.output_log import OutputLog
 from despina_frontend.triton.replicas import Replica, Target, leased
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Accepted, Delta, Done, Event, Failed
-from despina_wire.logs import log
+from despina_wire.logs import log, output_log
 from despina_wire.requests import DescribeRequest
 
 MAX_UNREAD_TOKENS = 65_536
@@ -117,6 +119,7 @@ class Call:
         self._metrics = metrics
         self._trace = trace
         self._buffer = EventBuffer()
+        self._outputs = OutputLog(_writer(targets)) if output_log.isEnabledFor(logging.INFO) else None
         self._held_back: list[Event] = []
         self._was_accepted = False
         self._running_on: Target | None = None
@@ -133,12 +136,14 @@ class Call:
         self.close()
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return aiter(self._buffer)
+        return self._outputs.follow(aiter(self._buffer)) if self._outputs else aiter(self._buffer)
 
     def close(self, reason: Failed | None = None) -> None:
         """Stop the work, if any is left. A reader that is still there gets `reason`."""
         if reason:
             self._buffer.add([reason])
+        elif self._outputs:
+            self._outputs.flush()
         self._untried = []
         self._closed.set()
 
@@ -235,6 +240,12 @@ class Call:
         if self._running_on:
             self._cancellations.append(asyncio.create_task(cancel_work(*self._running_on, self._id, self._is_spoken)))
         self._running_on = None
+
+
+def _writer(targets: list[Target]) -> str:
+    """Of the models that a call passes, the one that writes its text."""
+    models = targets[0][1]
+    return next((model for model in models if "completion" in model.jobs), models[0]).id
 
 
 async def _send_all(replica: Replica, ensemble: str, requests: AsyncIterator[msgspec.Struct]) -> None:

@@ -20,7 +20,7 @@ from despina_frontend.triton.replicas import Replica, ReplicaGroup, ReplicaPool,
 from despina_frontend.triton.routing import holders_of, route
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, cannot_honour, unavailable
-from despina_wire.logs import prompt_log
+from despina_wire.logs import printable, prompt_log
 from despina_wire.requests import ChatRequest, CompletionRequest, TokenizeRequest
 from despina_wire.sampling import Lora, Sampling
 from despina_wire.tts import SpeechParams
@@ -166,7 +166,7 @@ class Gateway:
         is_notable = not isinstance(request, VadRequest)  # Many of those come each second.
         if is_notable and prompt_log.isEnabledFor(logging.INFO):
             logged = msgspec.json.encode(request, enc_hook=lambda blob: f"({len(blob.data)} bytes)")
-            prompt_log.info("To '%s': %s", model.id, logged.decode())
+            prompt_log.info("To '%s': %s", model.id, printable(logged.decode()))
         targets = route(self.replicas, [*self._path(model, request), *([then] if then else [])], request)
         metrics = CallMetrics((then or model).id)
         trace = CallTrace(self._tracer, then or model, request) if self._tracer and is_notable else None

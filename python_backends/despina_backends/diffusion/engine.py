@@ -36,6 +36,7 @@ from despina_backends.diffusion.tasks import (
     unsafe_image_error,
 )
 from despina_backends.runtime.accelerated import release_memory
+from despina_backends.runtime.peak_memory import peak_memory_bytes
 from despina_wire.errors import logged_failure
 from despina_wire.events import Accepted, Described, Done, Event, Failed, StageReport
 from despina_wire.images import RevisedPrompt
@@ -117,6 +118,7 @@ class DenoiseState:
             completion_image_tokens=tokens,
             queue_wait_ms=earlier.queue_wait_ms + (began - self._arrived_at) * 1000,
             predicted_ms=earlier.predicted_ms + (now - began) * 1000,
+            peak_memory_bytes=peak_memory_bytes(),
         )
         report = StageReport("denoise", (now - began) * 1000, self.num_passes, "passes", tokens, "tokens")
         results = sorted(self._results, key=lambda result: result.index)

@@ -7,7 +7,7 @@ from despina_backends.core.engine import Job
 from despina_backends.core.fairness import FairExecutor
 from despina_backends.llm.batching import DecoderEngine, EngineSetup, Result
 from despina_backends.llm.block_pool import PageStore
-from despina_backends.llm.lora import adapter_paths, find_adapter
+from despina_backends.llm.lora import adapter_paths, default_adapter, default_adapters, find_adapter
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.parsers.reply_format import ReplyFormat
@@ -40,6 +40,7 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         self._runs_on = list(runs_on)
         self._model = model
         self._adapter_paths = adapter_paths(options.lora)
+        self._default_adapters = default_adapters(options.default_mm_loras, self._adapter_paths)
         # With no prefix cache, nothing of a request outlives it.
         self._history = None if options.prefix_cache_mb == 0 else ReplyHistory()
         self._limits = RequestLimits(
@@ -59,8 +60,7 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         check_task(task, self._runner.vocab_size, self._limits.context_length)
         check_tiles(task, self._runner.embedding_width)
         constrained = constraining_format(task)
-        lora = task.sampling.lora
-        adapter = (find_adapter(self._adapter_paths, [lora.name, *lora.other_names]), lora.scale) if lora else None
+        adapter = self._adapter_for(task)
         state = self._state_type(task)(task, self._model, self._limits, adapter, self._history or ReplyHistory())
         self._admit(job, task.sampling.owner)
         self._attach(state, job)
@@ -68,6 +68,12 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
             self._compilers.submit(job.owner, partial(self._compile, state, constrained, job))
         else:
             self._soon(state, partial(self._start, state))
+
+    def _adapter_for(self, task: Task) -> LoraRequest | None:
+        if lora := task.sampling.lora:
+            return find_adapter(self._adapter_paths, [lora.name, *lora.other_names]), lora.scale
+        name = default_adapter(self._default_adapters, task.modalities)
+        return (name, 1.0) if name else None
 
     def _state_type(self, task: Task) -> NewState:
         return RequestState

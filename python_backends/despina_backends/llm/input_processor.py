@@ -146,7 +146,12 @@ class InputProcessor(BaseInputProcessor):
         context_length = options.context_length or checkpoint.context_length()
         super().__init__(Vocabulary(tokenizer), Affixes.of(tokenizer), vocab_size, context_length)
         self._encoder = ChatEncoder(tokenizer)
-        self._renderer = ChatRenderer(checkpoint, self._encoder.escape, options.trust_request_chat_template)
+        self._renderer = ChatRenderer(
+            checkpoint,
+            self._encoder.escape,
+            options.trust_request_chat_template,
+            options.exclude_tools_when_tool_choice_none,
+        )
         self.can_chat = self._renderer.has_template or options.trust_request_chat_template
         self.why_no_images = why_no_images
         self._infill = _Infill.of(tokenizer)
@@ -192,6 +197,7 @@ class InputProcessor(BaseInputProcessor):
             starts_text=not request.continue_final_message,
             drops_space=rendered.drops_space,
             reply_format=rendered.reply_format,
+            modalities=sorted({each.kind for message in request.messages for each in message.attachments}),
             speech=request.speech,
             brief=request.brief,
             stages=list(request.earlier_stages),

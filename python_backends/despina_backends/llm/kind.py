@@ -88,7 +88,11 @@ def _prepare_remote(options: EngineOptions) -> Prepared:
     from despina_backends.llm.models.config import TextModel
     from despina_backends.llm.upstream import wait_for_upstream
 
-    for flag, value in (("--lora", options.lora), ("--draft-model", options.draft_model)):
+    for flag, value in (
+        ("--default-mm-loras", options.default_mm_loras),
+        ("--lora", options.lora),
+        ("--draft-model", options.draft_model),
+    ):
         if value:
             raise SetupError(f"{flag} has no effect with --engine-url; give it to the server there.")
     checkpoint = find_checkpoint(options.checkpoint, with_weights=False)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from despina_backends.core.checkpoint import Checkpoint, plain_name
 from despina_backends.core.machine import reachable
 from despina_backends.llm.models.tables import widened
 from despina_wire.errors import RequestError, SetupError
+from despina_wire.packing import MODALITIES
 
 _Weights = NDArray[np.float32]
 
@@ -55,6 +56,29 @@ def find_adapter(paths: dict[str, str], wanted: Iterable[str]) -> str:
     if len(names) > 1:
         raise RequestError(f"'lora' names different adapters: {', '.join(sorted(names))}.", "lora")
     return names.pop()
+
+
+def default_adapters(listing: str, names: Collection[str]) -> dict[str, str]:
+    """By modality, from one MODALITY=NAME on each line. `names` are those of the model's adapters."""
+    defaults = {}
+    for modality, _, name in (line.partition("=") for line in listing.splitlines()):
+        if modality not in MODALITIES or modality in defaults:
+            raise SetupError(
+                f"'default_mm_loras' takes each of {', '.join(MODALITIES)} at most once, not '{modality}'."
+            )
+        if name not in names:
+            raise SetupError(f"The default adapter for {modality} is '{name}', and the model has none of that name.")
+        defaults[modality] = name
+    return defaults
+
+
+def default_adapter(defaults: dict[str, str], modalities: Iterable[str]) -> str:
+    """For a prompt that names none. A pass runs one adapter, and to pick either would drop the other in silence."""
+    chosen = {modality: defaults[modality] for modality in modalities if modality in defaults}
+    if len(set(chosen.values())) > 1:
+        each = " and ".join(f"'{name}' for {modality}" for modality, name in chosen.items())
+        raise RequestError(f"This prompt has different default adapters, {each}; choose one with 'lora'.", "lora")
+    return next(iter(chosen.values()), "")
 
 
 def _read(name: str, path: str) -> LoraAdapter:

@@ -22,6 +22,7 @@ class PromptOptions(Record, kw_only=True):
     checkpoint: str
     context_length: ContextLength | None = None
     trust_request_chat_template: bool = False
+    exclude_tools_when_tool_choice_none: bool = True
     engine_url: str = ""
 
 
@@ -41,6 +42,8 @@ class EngineOptions(DeviceOptions, kw_only=True):
     prefix_cache_mb: Annotated[int, Meta(ge=0)] | None = None
     lora: str = ""
     """Adapters, one NAME=PATH on each line."""
+    default_mm_loras: str = ""
+    """One MODALITY=NAME on each line: the adapter for a prompt with an image, a video or audio, if it names none."""
     engine_url: str = ""
     """A vLLM server that gives the tokens, so that no weights are loaded here."""
     engine_model: str = ""

@@ -37,6 +37,7 @@ class RequestStats:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.usage = Usage(sum(len(prompt.token_ids) for prompt in task.prompts), 0, 0, 0.0, 0.0, 0.0)
+        self.usage.prompt_audio_tokens = sum(tile.num_tokens for tile in task.tiles if tile.is_sound)
         self._arrived_at = time.perf_counter()
         self._started_at = self._first_token_at = 0.0
 
@@ -59,6 +60,8 @@ class RequestStats:
 
     def done(self) -> Done:
         now, usage = time.perf_counter(), self.usage
+        cached_sounds = (tile for tile in self._task.tiles if tile.is_sound and tile.start < usage.cached_tokens)
+        usage.cached_audio_tokens = sum(min(tile.stop, usage.cached_tokens) - tile.start for tile in cached_sounds)
         usage.queue_wait_ms = (self._started_at - self._arrived_at) * 1000
         usage.prompt_ms = (self._first_token_at - self._started_at) * 1000
         usage.predicted_ms = (now - self._first_token_at) * 1000

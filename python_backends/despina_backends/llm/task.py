@@ -76,6 +76,8 @@ class Task(Record, kw_only=True, tag_field="job", tag="generate"):
     """The predicted output, to draft from."""
     tiles: list[Tile] = []
     """Of the one prompt, in order."""
+    modalities: list[str] = []
+    """The kinds of the prompt's files, which may choose an adapter."""
     pictures: Pictures | None = None
     """In the place of `tiles`. The prompt's token ids then only tell its length."""
     reply_format: ReplyFormat | None = field(default=None, name="form")

@@ -6,8 +6,9 @@ Run as a program, this prints the free bytes of the GPU with the given index. Th
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from functools import partial
 
 from despina_backends.runtime.placement import LIBRARY
 
@@ -22,18 +23,36 @@ def sticky_error() -> str:
     Each library words such errors in its own way, and a request can put words in an error. So the driver is asked,
     which repeats a sticky error in every later call, and forgets any other.
     """
+    for cuda, index, device in _devices_in_use():
+        if (status := _in_context(cuda, device, cuda.cuCtxSynchronize)) not in _HARMLESS:
+            return f"{_error_name(cuda, status)} on cuda:{index}"
+    return ""
+
+
+def used_bytes() -> int:
+    """What all processes together hold of the GPUs that this one uses. It does not wait for their work."""
+    used = 0
+    for cuda, _, device in _devices_in_use():
+        free, total = c_size_t(), c_size_t()
+        if not _in_context(cuda, device, partial(cuda.cuMemGetInfo_v2, byref(free), byref(total))):
+            used += total.value - free.value
+    return used
+
+
+def _devices_in_use() -> Iterator[tuple[ctypes.CDLL, int, c_int]]:
+    """The driver, and the index and handle of each GPU on which this process has a context. It makes none."""
     try:
         cuda = ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD)
     except OSError:
-        return ""
-    count, device, is_active = c_int(), c_int(), c_int()
+        return
+    count = c_int()
     cuda.cuDeviceGetCount(byref(count))
     for index in range(count.value):
+        device, is_active = c_int(), c_int()
         cuda.cuDeviceGet(byref(device), index)
         cuda.cuDevicePrimaryCtxGetState(device, byref(c_uint()), byref(is_active))
-        if is_active.value and (status := _in_context(cuda, device, cuda.cuCtxSynchronize)) not in _HARMLESS:
-            return f"{_error_name(cuda, status)} on cuda:{index}"
-    return ""
+        if is_active.value:
+            yield cuda, index, device
 
 
 def _in_context(cuda: ctypes.CDLL, device: c_int, call: Callable[[], int]) -> int:

@@ -16,6 +16,7 @@ import msgspec
 import triton_python_backend_utils as pb_utils
 
 from despina_backends.runtime.cuda_context import sticky_error
+from despina_backends.runtime.peak_memory import peak_memory_bytes
 from despina_backends.stages.cancellations import Cancellations
 from despina_backends.stages.probes import ProbedChannel, Probes
 from despina_backends.stages.sender import Channel, Response, Sender
@@ -58,7 +59,8 @@ class Reply:
 
     def emit(self, events: list[Event]) -> None:
         """`Done` or `Failed` at the end closes the reply."""
-        self._put(Response(events, is_last=isinstance(events[-1], Done | Failed)))
+        usage = last.usage if isinstance(last := events[-1], Done) and self.has_work else None
+        self._put(Response(events, is_last=isinstance(last, Done | Failed), own_usage=usage))
 
     def hand_on(self, carry: msgspec.Struct | Packed) -> None:
         """Give the next stage work, and stay open."""
@@ -116,6 +118,10 @@ class Stage(ABC):
         """Why it cannot serve for now, which turns readiness off. It is called from another thread."""
         return ""
 
+    def peak_memory_bytes(self) -> int:
+        """For the `Usage` of its own work; 0 gives none. It is called from another thread."""
+        return peak_memory_bytes()
+
     def initialize(self, args: dict[str, str]) -> None:
         inherit_logs()
         threading.excepthook = _die
@@ -125,7 +131,7 @@ class Stage(ABC):
         self._open: set[Reply] = set()
         self._outputs = [output["name"] for output in json.loads(args["model_config"])["output"]]
         self._probes, self._is_executing = Probes(), False
-        self._sender = Sender(self._tick)
+        self._sender = Sender(self._tick, self.peak_memory_bytes)
 
     def execute(self, requests: list[Any]) -> None:
         self._is_executing = True

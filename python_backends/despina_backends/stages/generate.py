@@ -35,6 +35,13 @@ class GenerateStage(EngineStage[EngineOptions]):
 
         return load_seq2seq_engine(checkpoint, options)
 
+    def load(self, parameters: dict[str, str]) -> None:
+        self._is_remote = bool(parameters.get("engine_url"))
+        super().load(parameters)
+
+    def peak_memory_bytes(self) -> int:
+        return 0 if self._is_remote else super().peak_memory_bytes()
+
     def new_job(self, request: Task, reply: Reply, num_bytes: int) -> Job:
         if request.brief:
             return _ImagePromptJob(reply, request.brief)

@@ -15,7 +15,7 @@ import triton_python_backend_utils as pb_utils
 
 from despina_wire import tensors
 from despina_wire.errors import logged_failure
-from despina_wire.events import Event
+from despina_wire.events import Event, Usage
 from despina_wire.logs import log
 from despina_wire.packing import SHARED_MEMORY, Packed, is_shortage, shortage
 
@@ -34,6 +34,8 @@ class Response:
     events: list[Event] = field(default_factory=list)
     carry: Packed = field(default_factory=Packed)
     is_last: bool = False
+    own_usage: Usage | None = None
+    """That of its `Done`, if this stage did the work. The sender adds the peak memory, which spares the engine."""
 
 
 def json_tensor(name: str, data: bytes) -> Any:
@@ -89,8 +91,9 @@ def _may_not_fit(size: int) -> bool:
 class Sender:
     """Keeps each request's events in order, and merges those that pile up into one response."""
 
-    def __init__(self, tick: _Action) -> None:
-        """`tick` is called about twice a second, on the thread that sends."""
+    def __init__(self, tick: _Action, peak_memory_bytes: Callable[[], int]) -> None:
+        """`tick` is called about twice a second. Both are called on the thread that sends."""
+        self._peak_memory_bytes = peak_memory_bytes
         self._tick = tick
         self._queue: queue.SimpleQueue[tuple[Channel, Response] | _Action | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._loop, name="outbox", daemon=True)
@@ -122,20 +125,29 @@ class Sender:
         while not self._queue.empty():
             items.append(self._queue.get())
         actions: list[_Action] = []
+        measured: list[Usage] = []
         newest: dict[Channel, Response] = {}
         for item in filter(None, items):
             if not isinstance(item, tuple):
                 actions.append(item)
                 continue
             channel, response = item
+            if response.own_usage:
+                measured.append(response.own_usage)
             if (earlier := newest.get(channel)) is None or earlier.carry.json:  # A response holds one carry.
                 earlier = newest[channel] = Response()
                 actions.append(partial(channel.write, earlier))
             earlier.events += response.events
             earlier.carry, earlier.is_last = response.carry, response.is_last
-        for action in actions:
+        for action in [partial(self._add_peak_memory, measured), *actions] if measured else actions:
             try:
                 action()
             except Exception:
                 log.exception("A response could not be sent")
         return None not in items
+
+    def _add_peak_memory(self, usages: list[Usage]) -> None:
+        """An earlier stage's figure stands, as a denoiser's does."""
+        peak = self._peak_memory_bytes()
+        for usage in usages:
+            usage.peak_memory_bytes = usage.peak_memory_bytes or peak

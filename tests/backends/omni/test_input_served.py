@@ -36,6 +36,8 @@ def assert_same(response, reference, inputs):
     body, (token_ids, logprobs) = response.json(), thinker_reply(reference, inputs, COUNT)
     assert body["prompt_token_ids"] == inputs["input_ids"][0].tolist()
     assert body["choices"][0]["token_ids"] == token_ids
+    num_sounds = body["prompt_token_ids"].count(reference.thinker.config.audio_token_id)
+    assert body["usage"]["prompt_tokens_details"]["audio_tokens"] == num_sounds
     assert [each["logprob"] for each in body["choices"][0]["logprobs"]["content"]] == pytest.approx(logprobs, abs=0.01)
     return body
 

@@ -24,3 +24,8 @@ def test_a_turn_is_heard_and_answered_by_the_one_model_and_speech_stops_it(omni)
         client.respond(output_modalities=["text"])
         stages = [each["name"] for each in client.events[-1]["metrics"]["stage_metrics"]]
         assert "listen" in stages and "hear" not in stages
+        client.respond(output_modalities=["text"])
+        usage = client.events[-1]["response"]["usage"]
+        read = usage["input_token_details"]
+        assert read["audio_tokens"] + read["text_tokens"] == usage["input_tokens"]
+        assert 0 < read["cached_tokens_details"]["audio_tokens"] == read["audio_tokens"] < usage["input_tokens"]

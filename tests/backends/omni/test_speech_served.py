@@ -185,3 +185,13 @@ def test_its_voices_and_its_parts_are_listed(omni, family):
     assert list(dict.fromkeys(parts)) == ["listen", "see", "generate", "talk", "vocode"]
     voices = omni.http.get("/v1/audio/voices").json()["voices"]
     assert sorted(voice["id"] for voice in voices) == sorted(SPEAKERS[family])
+
+
+def test_the_talkers_frames_are_audio_tokens_among_the_completions(omni):
+    body = ask(omni, ["Say hello."])
+    frames = next(each["units_out"] for each in body["metrics"]["stage_metrics"] if each["name"] == "talk")
+    usage, words = body["usage"], len(body["choices"][0]["token_ids"])
+    assert frames > 0
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": 0, "audio_tokens": frames, "text_tokens": words}
+    assert usage["completion_tokens"] == frames + words == usage["total_tokens"] - usage["prompt_tokens"]
+    assert body["timings"]["predicted_n"] == words and body["timings"]["peak_memory"] > 0

@@ -36,6 +36,9 @@ def test_it_gives_the_text_of_transformers(omni, omni_folder, omni_reference, ro
     expected = AutoTokenizer.from_pretrained(omni_folder).decode(thinker_reply(omni_reference, inputs, 48)[0])
     body = transcribe(omni, babble(1), route, **fields).json()
     assert (body["text"], body["usage"]["seconds"]) == (expected.strip(), 1)
+    num_sounds = int((inputs["input_ids"] == omni_reference.thinker.config.audio_token_id).sum())
+    details = {"audio_tokens": num_sounds, "text_tokens": inputs["input_ids"].numel() - num_sounds}
+    assert (body["usage"]["type"], body["usage"]["input_token_details"]) == ("tokens", details)
 
 
 def test_a_long_recording_comes_clip_by_clip_and_its_silence_is_skipped(omni):

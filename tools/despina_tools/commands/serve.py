@@ -42,7 +42,7 @@ _ON_HANGUP = "SIGHUP changes nothing, and serving goes on. To stop, send SIGTERM
 
 def serve(arguments: list[str]) -> None:
     settings = read_settings(arguments)
-    configure_logs(settings.log_format, settings.log_prompts)
+    configure_logs(settings.log_format, settings.log_prompts, settings.enable_log_outputs)
     if settings.engine_key:  # The stage inherits it, so that it stands in no file and in no command line of ours.
         os.environ[ENGINE_KEY_VARIABLE] = settings.engine_key
     if not settings.frontend_only:

@@ -22,6 +22,7 @@ from despina_backends.registry import Kind
 from despina_backends.turn.kind import SILERO, TURN_DETECTION
 from despina_tools.settings import Settings
 from despina_tools.supervisor.custom_stages import check_joins, inherit_stages, warn_of_unused
+from despina_tools.supervisor.default_adapters import set_default_adapters
 from despina_tools.supervisor.http import refusal
 from despina_tools.supervisor.loader import Loader
 from despina_tools.supervisor.model_store import ModelStore, find_kind
@@ -265,6 +266,7 @@ def adapt_repository(repository: Repository, settings: Settings, kinds: list[Kin
     repository.override(settings.parameters)
     repository.set_devices(settings.devices)
     repository.add_adapters(settings.lora)
+    set_default_adapters(repository, settings.default_mm_loras)
     if settings.draft_model:
         repository.set_draft_model(settings.draft_model)
     if settings.engine_url:

@@ -242,13 +242,17 @@ def _bare(part: Body) -> Body:
 
 
 def _usage(usage: Usage) -> Body:
-    """The language model's tokens, which all count as text."""
-    cached = {"text_tokens": usage.cached_tokens, "audio_tokens": 0, "image_tokens": 0}
-    read = {"text_tokens": usage.prompt_tokens, "audio_tokens": 0, "image_tokens": 0}
+    """Sound is tokens only for an omni model. The rest count as text."""
+    cached = _input_details(usage.cached_tokens, usage.cached_audio_tokens)
+    read = _input_details(usage.prompt_tokens, usage.prompt_audio_tokens)
     return {
         "input_tokens": usage.prompt_tokens,
-        "output_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "output_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
         "input_token_details": read | {"cached_tokens": usage.cached_tokens, "cached_tokens_details": cached},
-        "output_token_details": {"text_tokens": usage.completion_tokens, "audio_tokens": 0},
+        "output_token_details": {"text_tokens": usage.completion_tokens, "audio_tokens": usage.talker_tokens},
     }
+
+
+def _input_details(num_tokens: int, num_audio_tokens: int) -> Body:
+    return {"text_tokens": num_tokens - num_audio_tokens, "audio_tokens": num_audio_tokens, "image_tokens": 0}

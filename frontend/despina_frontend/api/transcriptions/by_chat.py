@@ -16,7 +16,7 @@ from despina_frontend.triton.gateway import Gateway
 from despina_wire.asr import Clip, Segment, TokenLogprob, Transcribed, TranscriptionRequest
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, cannot_honour
-from despina_wire.events import Accepted, Delta, Done, Event, StageReport
+from despina_wire.events import Accepted, Delta, Done, Event, StageReport, Usage
 from despina_wire.packing import Blob
 from despina_wire.requests import Attachment, ChatRequest, Message
 from despina_wire.sampling import FieldNames
@@ -83,7 +83,7 @@ async def transcribe_by_chat(
             for _, unfinished in running:
                 if unfinished:
                     unfinished.close()
-    yield Done(stages=list(transcriber.stages.values()))
+    yield Done(transcriber.usage, list(transcriber.stages.values()))
 
 
 class _ClipTranscriber:
@@ -101,7 +101,8 @@ class _ClipTranscriber:
             self._system += f" Take spellings and style from this, but do not repeat it: {hints}"
         self._last_character = ""
         self.stages: dict[str, StageReport] = {}
-        """Summed over the clips."""
+        self.usage = Usage(0, 0, 0, 0.0, 0.0, 0.0)
+        """These two are summed over the clips; of the usage, only the counts that a transcript reports."""
 
     async def start(self, clip: Clip, spool: IO[bytes], size: int) -> Call:
         sound = Attachment(kind="audio", file=Blob(await asyncio.to_thread(spool.read, size)), param="file")
@@ -125,8 +126,8 @@ class _ClipTranscriber:
         if call:
             with call:
                 events = [event async for event in call]
-        for report in (report for event in events if isinstance(event, Done) for report in event.stages):
-            self._add(report)
+        for done in (event for event in events if isinstance(event, Done)):
+            self._add(done)
         segment = self._segment(clip, [event for event in events if isinstance(event, Delta)])
         return Transcribed(clip.end, [segment] if segment else [], self._language)
 
@@ -150,12 +151,16 @@ class _ClipTranscriber:
             logprobs=[TokenLogprob(token.utf8, token.logprob) for token in tokens if token.logprob is not None],
         )
 
-    def _add(self, report: StageReport) -> None:
-        if (total := self.stages.setdefault(report.name, report)) is not report:
-            total.time_ms += report.time_ms
-            total.units_in += report.units_in
-            total.units_out += report.units_out
-            total.ended_ns = report.ended_ns
+    def _add(self, done: Done) -> None:
+        if done.usage:
+            self.usage.prompt_tokens += done.usage.prompt_tokens
+            self.usage.prompt_audio_tokens += done.usage.prompt_audio_tokens
+            self.usage.completion_tokens += done.usage.completion_tokens
+        for report in done.stages:
+            if (total := self.stages.setdefault(report.name, report)) is not report:
+                total.time_ms += report.time_ms
+                total.units_in += report.units_in
+                total.units_out += report.units_out
 
 
 def _refuse_timestamps(form: TranscriptionForm, model: ServedModel) -> None:

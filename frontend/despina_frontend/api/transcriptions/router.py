@@ -103,8 +103,8 @@ async def _transcribe(gateway: Gateway, body: TranscriptionForm, cache_salt: str
                     for delta in [{}] if isinstance(event, Accepted) else deltas:
                         yield delta
                 if isinstance(event, Done):
-                    metrics = usage_fields(event, body.return_stage_metrics)
-    yield transcript.last_body() | metrics
+                    usage, metrics = event.usage, usage_fields(Done(stages=event.stages), body.return_stage_metrics)
+    yield transcript.last_body(usage) | metrics
 
 
 async def _whisper_events(

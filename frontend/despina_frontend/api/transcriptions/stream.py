@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from despina_frontend.api.transcriptions.schema import TranscriptionForm
 from despina_frontend.http.body import Body
 from despina_wire.asr import Segment, TokenLogprob, Transcribed
+from despina_wire.events import Usage
 
 TEXT_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 """The response formats that are not JSON."""
@@ -42,11 +43,15 @@ class Transcript:
             self._segments.append(segment)
         return deltas
 
-    def last_body(self) -> Body:
-        """A stream's last event, or the whole reply. A format that is not JSON is in its `text`."""
+    def last_body(self, tokens: Usage | None) -> Body:
+        """A stream's last event, or the whole reply. A format that is not JSON is in its `text`.
+
+        `tokens` are given for a model that reads sound as tokens.
+        """
+        counts = _token_counts(tokens) if tokens else {"type": "duration"}
+        usage = {"usage": counts | {"seconds": math.ceil(self._latest.seconds)}}
         if self._form.stream:
-            return {"type": "transcript.text.done"} | self._plain()
-        usage = {"usage": {"type": "duration", "seconds": math.ceil(self._latest.seconds)}}
+            return {"type": "transcript.text.done"} | self._plain() | (usage if tokens else {})
         match self._form.response_format:
             case "json":
                 return self._plain() | usage
@@ -86,6 +91,17 @@ class Transcript:
         if self._form.with_words:
             body["words"] = [word for segment in self._segments for word in segment.words]
         return body
+
+
+def _token_counts(usage: Usage) -> Body:
+    audio_tokens = usage.prompt_audio_tokens
+    return {
+        "type": "tokens",
+        "input_tokens": usage.prompt_tokens,
+        "input_token_details": {"text_tokens": usage.prompt_tokens - audio_tokens, "audio_tokens": audio_tokens},
+        "output_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
 
 
 def _logprob(token: TokenLogprob) -> Body:

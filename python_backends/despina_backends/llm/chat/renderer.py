@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jinja2
+from msgspec.structs import replace
 
 from despina_backends.core.checkpoint import Checkpoint
 from despina_backends.llm.chat.history import callable_tools, renderable_tools, template_inputs
@@ -31,7 +32,14 @@ class RenderedChat:
 
 
 class ChatRenderer:
-    def __init__(self, checkpoint: Checkpoint, escape: Callable[[Any], Any], trust_request_template: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        escape: Callable[[Any], Any],
+        trust_request_template: bool,
+        hides_unusable_tools: bool = True,
+    ) -> None:
+        """`hides_unusable_tools` leaves the tools out of the prompt under `tool_choice: "none"`."""
         templates = load_templates(checkpoint)
         tool_use = templates.get("tool_use")
         self._default = templates.get("default", tool_use)
@@ -40,12 +48,15 @@ class ChatRenderer:
         self.has_template = self._default is not None
         self._named_tokens = named_tokens(checkpoint)
         self._escape = escape
+        self._hides_unusable_tools = hides_unusable_tools
         self._trust_request_template = trust_request_template
 
     def render(self, request: ChatRequest, arrange: Callable[[Turn], Turn] = dict) -> RenderedChat:
         """`arrange` may rewrite each turn, in order, just before the template gets it."""
-        template = self._template_for(request)
-        variables = _variables(request, template)
+        shows_tools = bool(request.tools) and request.tool_choice == "none" and not self._hides_unusable_tools
+        shown = replace(request, tool_choice="auto") if shows_tools else request
+        template = self._template_for(shown)
+        variables = _variables(shown, template)
         variables["messages"] = [arrange(turn) for turn in variables["messages"]]
         param = "chat_template" if request.chat_template else request.names.messages
         try:
@@ -61,7 +72,7 @@ class ChatRenderer:
         if thinking and not request.continue_final_message:
             text += _toggle_thinking(request, template, thinking)
         drops_space = variables["add_generation_prompt"] and template.spaces_reply
-        return RenderedChat(text, _reply_format(request, template, thinking), drops_space)
+        return RenderedChat(text, _reply_format(request, template, thinking, shows_tools), drops_space)
 
     def _template_for(self, request: ChatRequest) -> ChatTemplate:
         if not request.chat_template:
@@ -156,8 +167,10 @@ def _wants_thinking(request: ChatRequest) -> bool | None:
     return request.reasoning_effort != "none"
 
 
-def _reply_format(request: ChatRequest, template: ChatTemplate, thinking: Thinking | None) -> ReplyFormat | None:
-    """`None` for a reply that is plain text."""
+def _reply_format(
+    request: ChatRequest, template: ChatTemplate, thinking: Thinking | None, shows_tools: bool
+) -> ReplyFormat | None:
+    """`None` for a reply that is plain text. With `shows_tools`, the model sees tools that it may not call."""
     if request.continue_final_message and request.response_format is not None:
         param = request.names.response_format
         raise RequestError(f"'{param}' cannot hold a message that is half written.", param)
@@ -168,7 +181,7 @@ def _reply_format(request: ChatRequest, template: ChatTemplate, thinking: Thinki
         tools=tools,
         must_call=is_named or request.tool_choice == "required",
         many_calls=request.parallel_tool_calls and not is_named,
-        ends_at_a_call=not tools and any(message.tool_calls for message in request.messages),
+        ends_at_a_call=not tools and (shows_tools or any(message.tool_calls for message in request.messages)),
         schema=request.response_format,
         names=request.names,
     )

@@ -163,7 +163,8 @@ class TalkerEngine(DecoderEngine[ReplyStart, _Reply]):
         num_frames = sum(len(choice.utterance.frames) for choice in reply.choices.values())
         elapsed_ms = (time.perf_counter() - reply.started_at) * 1000
         report = StageReport("talk", elapsed_ms, reply.num_prefilled, "tokens", num_frames, "frames")
-        return [*events, Done(reply.done.usage, [*reply.done.stages, report])]
+        usage = reply.done.usage and structs.replace(reply.done.usage, talker_tokens=num_frames)
+        return [*events, Done(usage, [*reply.done.stages, report])]
 
     def _extend(self, reply: _Reply, choice: _Choice) -> None:
         token_ids, prefill = choice.token_ids, reply.prefill

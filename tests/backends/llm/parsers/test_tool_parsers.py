@@ -141,6 +141,15 @@ def test_no_marker_leaks_when_calls_are_not_allowed(rig, tool_parser):
     assert (run.text(), run.calls(), ending(run)) == ("Let me [see] {that}.", [], "stop")
 
 
+@pytest.mark.parametrize("tool_parser", ["hermes", "mistral-args", "llama3"])
+def test_tools_that_stay_in_the_prompt_are_still_not_called(rig, monkeypatch, tool_parser):
+    assert rig.prompt(tool_parser, tools=TOOLS, tool_choice="none") == rig.prompt(tool_parser)
+    monkeypatch.setattr(rig.processor._renderer, "_hides_unusable_tools", False)
+    assert rig.prompt(tool_parser, tools=TOOLS, tool_choice="none") == rig.prompt(tool_parser, tools=TOOLS)
+    run = rig.say(tool_parser, REPLIES[tool_parser], tools=TOOLS, tool_choice="none")
+    assert (run.text(), run.calls(), ending(run)) == ("Let me [see] {that}.", [], "stop")
+
+
 def test_a_template_that_refuses_a_system_message_gets_it_in_the_first_turn(rig):
     template = "{% for m in messages %}{{ raise_exception('No') if m.role == 'system' else m.content }}|{% endfor %}"
     messages = [Message(role="system", content="Be brief."), Message(role="user", content="Hi")]

@@ -1,5 +1,7 @@
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -150,6 +152,16 @@ def test_the_salt_the_tenant_and_the_key_each_partition_the_cache(server):
     assert ask({"X-Tenant-Id": "a"}) > 0
 
 
+def test_peak_memory_is_that_of_the_models_process_and_text_has_no_audio_tokens(server):
+    def peak():
+        status = Path(f"/proc/{server.stages()['generate'].pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e9
+
+    before, reply, after = peak(), server.chat().json(), peak()
+    assert before * 0.99 <= reply["timings"]["peak_memory"] <= after * 1.01  # The kernel's count lags by some pages.
+    assert [reply["usage"][f"{side}_tokens_details"]["audio_tokens"] for side in ("prompt", "completion")] == [0, 0]
+
+
 def test_timings_and_stage_metrics_agree_with_usage(server):
     for reply in (
         server.chat(return_stage_metrics=True).json(),
@@ -158,7 +170,7 @@ def test_timings_and_stage_metrics_agree_with_usage(server):
         usage, timings = reply["usage"], reply["timings"]
         assert timings["prompt_n"] + timings["cache_n"] == usage["prompt_tokens"]
         assert timings["predicted_n"] == usage["completion_tokens"]
-        assert all(math.isfinite(value) and value >= 0 for value in timings.values()) and len(timings) == 11
+        assert all(math.isfinite(value) and value >= 0 for value in timings.values()) and len(timings) == 12
         stages = [(stage["name"], stage["units_out"]) for stage in reply["metrics"]["stage_metrics"]]
         assert stages == [("prompt", usage["prompt_tokens"]), ("generate", usage["completion_tokens"])]
 

@@ -266,8 +266,13 @@ def test_extra_key_and_cache_prompt_keep_a_prompt_out_of_the_shared_cache(server
     def cached(**fields):
         return server.complete("word " * 200, max_tokens=1, **fields).json()["usage"]["prompt_tokens_details"]
 
-    assert cached(extra_key="a") == cached(extra_key="b") == {"cached_tokens": 0} != cached(extra_key="a")
-    assert cached(cache_prompt=False) == cached(cache_prompt=False) == {"cached_tokens": 0}
+    assert (
+        cached(extra_key="a")
+        == cached(extra_key="b")
+        == {"cached_tokens": 0, "audio_tokens": 0}
+        != cached(extra_key="a")
+    )
+    assert cached(cache_prompt=False) == cached(cache_prompt=False) == {"cached_tokens": 0, "audio_tokens": 0}
 
 
 def test_sglangs_rid_ends_the_id(server):
