@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina_backends.core.engine import Job, RawRequest, StepEngine, WorkerPool
-from despina_backends.core.fairness import FairClock, Flow
+from despina_backends.core.fairness import FairClock, flow_of
+from despina_wire.base import is_batch
 from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Accepted, Done, Event, StageReport, Usage
 from despina_wire.packing import Packed
@@ -37,7 +38,7 @@ class BatchInputs:
 
 class _BatchState:
     def __init__(self, inputs: BatchInputs, owner: str) -> None:
-        self.flow: Flow = (0, owner)
+        self.flow, self.is_batch = flow_of(owner), is_batch(owner)
         self.sequences, self.to_event = inputs.sequences, inputs.to_event
         self.waiting = sorted(range(len(self.sequences)), key=lambda index: len(self.sequences[index]))
         """Indices of the sequences that have yet to run, by length, so that neighbours need little padding."""
@@ -83,7 +84,8 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
 
     def submit(self, request: RawRequest, job: Job) -> None:
         self._admit(job, request.owner, is_bounded=request.kind not in ("tokenize", "detokenize"))
-        self._tokenizers.submit(job, partial(self._tokenize, request.packed, job), size_class=request.is_large)
+        size_class = 2 if is_batch(request.owner) else request.is_large
+        self._tokenizers.submit(job, partial(self._tokenize, request.packed, job), size_class)
 
     def _tokenize(self, request: Packed, job: Job) -> None:
         prepared = self.prepare(request)
@@ -101,6 +103,9 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
 
     def _is_idle(self) -> bool:
         return not self._queue
+
+    def _has_live_work(self) -> bool:
+        return not all(state.is_batch for state in self._queue)
 
     def _drop(self, state: _BatchState) -> None:
         if state in self._queue:
@@ -135,7 +140,9 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
         """The indices of each request's sequences that go into the next batch."""
         flow = self._clock.choose([state.flow for state in self._queue])
         states = sorted(self._queue, key=lambda state: state.flow != flow)
-        counts = plan_batch((state.lengths for state in states), self._batch_tokens)
+        states = [state for state in states if state.is_batch == states[0].is_batch]
+        num_tokens = self._batch_step_size(self._batch_tokens) if states[0].is_batch else self._batch_tokens
+        counts = plan_batch((state.lengths for state in states), num_tokens)
         batch = {state: state.take(count) for state, count in zip(states, counts, strict=True) if count}
         for state, taken in batch.items():
             self._clock.charge(state.flow, sum(len(state.sequences[index]) for index in taken))

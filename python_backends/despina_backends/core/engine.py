@@ -4,6 +4,7 @@ A stage gives each request to `Engine.submit` with a `Job`, through which the en
 a `StepEngine`'s loop, and work that does not runs in a `WorkerPool`. Nothing here knows of Triton.
 """
 
+import math
 import queue
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from despina_backends.core.fairness import FairExecutor, FairLimit
+from despina_wire.base import is_batch
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Described, Done, Event, Failed
 from despina_wire.packing import Packed
@@ -25,6 +27,11 @@ CANCELLED = Failed(499, "The request was cancelled.", code="cancelled")
 SHUTTING_DOWN = unavailable("The model is shutting down.").event
 
 _SMALL_REQUEST_BYTES = 16_384
+_BATCH_PAUSE_SECONDS = 0.1
+"""Batches stay paused for this long after a live request, since its client's next one often follows at once."""
+_SHORT_STEPS_SECONDS = 60.0
+"""For this long after a live request, a batch's steps are short, unless the next one could interrupt them."""
+_SHORT_STEP_DIVISOR = 4
 
 RequestT = TypeVar("RequestT")
 StateT = TypeVar("StateT")
@@ -32,7 +39,10 @@ PoolT = TypeVar("PoolT", bound="WorkerPool | FairExecutor")
 
 
 class QueueStats(NamedTuple):
-    """What `despina_slots_in_use` and `despina_queue_length` show. The LLM counts sequences, and the rest requests."""
+    """What `despina_slots_in_use` and `despina_queue_length` show. The LLM counts sequences, and the rest requests.
+
+    A batch's work never counts as waiting, since routing and autoscaling take a queue for a lack of capacity.
+    """
 
     running: int
     waiting: int
@@ -151,6 +161,9 @@ class Engine(ABC, Generic[RequestT]):
     def __init__(self, max_jobs: int = sys.maxsize) -> None:
         self._limit = FairLimit(max_jobs)
         self._open_jobs: set[Job] = set()
+        self._live_jobs: set[Job] = set()
+        """Those that are not of a batch."""
+        self._live_ended_at = -math.inf
         self._pools: list[WorkerPool | FairExecutor] = []
         self._is_closed = False
 
@@ -163,9 +176,8 @@ class Engine(ABC, Generic[RequestT]):
         """This engine's part of the model's description. What only another stage knows is left empty."""
 
     def stats(self) -> QueueStats:
-        jobs = self._open_jobs.copy()
-        num_running = len(jobs.intersection(self._running_jobs()))
-        return QueueStats(num_running, len(jobs) - num_running)
+        running = self._open_jobs.copy().intersection(self._running_jobs())
+        return QueueStats(len(running), len(self._live_jobs.copy() - running))
 
     def outage(self) -> str:
         """Why it refuses work for now, as a sentence. That turns readiness off, and no restart would help."""
@@ -188,7 +200,19 @@ class Engine(ABC, Generic[RequestT]):
             job.on_end(partial(self._limit.release, owner))
         job.owner = owner
         self._open_jobs.add(job)
-        job.on_end(partial(self._open_jobs.remove, job))
+        job.on_end(partial(self._forget, job))
+        if not is_batch(owner):
+            self._live_jobs.add(job)
+            self._interrupt_batches()
+
+    def _forget(self, job: Job) -> None:
+        self._open_jobs.remove(job)
+        if job in self._live_jobs:
+            self._live_ended_at = time.monotonic()
+            self._live_jobs.remove(job)
+
+    def _interrupt_batches(self) -> None:
+        """A live job has been admitted. An engine that can break off a step of batch work does so now."""
 
     def _add_pool(self, pool: PoolT) -> PoolT:
         """`close` shuts pools down in the order of their adding, so add a pool before those that it feeds."""
@@ -279,6 +303,22 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
     def _tick(self) -> None:
         pass
 
+    def _has_live_work(self) -> bool:
+        """Whether the next step would serve a live request. It is asked only while there are batch jobs too."""
+        return bool(self._live_jobs)
+
+    def _batch_step_size(self, full_size: int) -> int:
+        """For a step of batch work that a live request would have to wait out."""
+        is_quiet = time.monotonic() - self._live_ended_at > _SHORT_STEPS_SECONDS
+        return full_size if is_quiet else max(1, full_size // _SHORT_STEP_DIVISOR)
+
+    def _pause_seconds(self) -> float:
+        """How long the next step is put off, if it would be one of batch work while live requests are about."""
+        if len(self._open_jobs) == len(self._live_jobs) or self._has_live_work():
+            return 0.0
+        since = 0.0 if self._live_jobs else time.monotonic() - self._live_ended_at
+        return max(0.0, _BATCH_PAUSE_SECONDS - since)
+
     def _attach(self, state: StateT, job: Job) -> None:
         """Hand an admitted job to the loop."""
         self._inbox.put(partial(self._jobs.__setitem__, state, job))
@@ -316,10 +356,11 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
             if self.tick_seconds and time.monotonic() - self._ticked_at >= self.tick_seconds:
                 self._tick()
                 self._ticked_at = time.monotonic()
-            if not self._is_idle() and self._inbox.empty():
+            pause = self._pause_seconds()
+            if not pause and not self._is_idle() and self._inbox.empty():
                 return True
             try:
-                command = self._inbox.get(timeout=self.tick_seconds)
+                command = self._inbox.get(timeout=pause or self.tick_seconds)
             except queue.Empty:
                 continue
             if command is None:

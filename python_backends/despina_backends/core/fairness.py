@@ -5,37 +5,47 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from despina_wire.base import is_batch
 from despina_wire.errors import busy
 
 Flow = tuple[int, str]
 """A tier and an owner. A lower tier goes first, and the owners in one tier get equal shares."""
 _Work = tuple[Future[None], Callable[[], None]]
 
+_BATCH_TIER = 1 << 65
+"""Behind any priority of 64 bits."""
 
-def flow_of(owner: str, priority: int, is_priority_global: bool) -> Flow:
-    """Unless the operator says otherwise, all are in one tier, and a priority orders only its owner's work."""
+
+def flow_of(owner: str, priority: int = 0, is_priority_global: bool = False) -> Flow:
+    """Unless the operator says otherwise, live work is in one tier, and a priority orders only its owner's work."""
+    if is_batch(owner):
+        return _BATCH_TIER, owner
     return priority if is_priority_global else 0, owner
 
 
 class FairLimit:
-    """The bound on open requests. An owner with less than an equal part of it is admitted even when it is reached."""
+    """The bound on open requests. An owner with less than an equal part of it is admitted even when it is reached.
+
+    Batches are counted apart, against a bound of the same size.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._held: Counter[str] = Counter()
+        self._held = {False: Counter[str](), True: Counter[str]()}
         self._lock = threading.Lock()
 
     def acquire(self, owner: str) -> None:
         """Raise a 429 if `owner` may open no more."""
         with self._lock:
-            share = self._limit // len(self._held.keys() | {owner})
-            if self._held.total() >= self._limit and self._held[owner] >= share:
-                raise busy(f"The server is busy with {self._held.total()} requests")
-            self._held[owner] += 1
+            held = self._held[is_batch(owner)]
+            share = self._limit // len(held.keys() | {owner})
+            if held.total() >= self._limit and held[owner] >= share:
+                raise busy(f"The server is busy with {held.total()} requests")
+            held[owner] += 1
 
     def release(self, owner: str) -> None:
         with self._lock:
-            self._held -= Counter([owner])
+            self._held[is_batch(owner)] -= Counter([owner])
 
 
 class FairClock:
@@ -55,7 +65,7 @@ class FairClock:
 
 
 class FairExecutor:
-    """A pool of threads whose queue takes the owners in turn, and each one's work in order.
+    """A pool of threads whose queue takes the owners in turn, batches last, and each one's work in order.
 
     Spare threads are only for owners who have none, so that they need not wait for the end of another's long work.
     """
@@ -91,7 +101,7 @@ class FairExecutor:
 
     def _take_turn(self) -> tuple[str, _Work] | None:
         with self._lock:
-            owner = min(self._queues, key=self._running.__getitem__, default=None)
+            owner = min(self._queues, key=lambda each: (is_batch(each), self._running[each]), default=None)
             if owner is None or (self._running[owner] and self._running.total() >= self._num_threads):
                 return None
             work = (queue := self._queues.pop(owner)).popleft()

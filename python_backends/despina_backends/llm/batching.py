@@ -11,7 +11,7 @@ from despina_backends.llm.block_pool import PageStore
 from despina_backends.llm.draft_model import DraftModel
 from despina_backends.llm.kv_cache import KVBudget, KVCache
 from despina_backends.llm.options import STEP_TOKENS, EngineOptions
-from despina_backends.llm.runners.base import LogitsRows, Runner
+from despina_backends.llm.runners.base import Interruptible, LogitsRows, Runner
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Scheduler, Sequence
 from despina_backends.llm.speculative import PassCost
@@ -38,6 +38,8 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
     """A subclass adds its requests' sequences, and says what goes into a chunk and what becomes of its logits."""
 
     tick_seconds = 0.25
+    can_repeat_chunks = False
+    """Whether a chunk that was prepared and broken off may be prepared again."""
 
     def __init__(
         self, runner: Runner, options: EngineOptions, setup: EngineSetup, last_stores: Iterable[PageStore] = ()
@@ -51,6 +53,9 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
         self._scheduler = Scheduler(
             self._kv_cache, runner.num_slots, step_tokens, setup.pass_cost, options.global_priority
         )
+        # A recurrent state is changed in place, and a draft model has moved on before the pass.
+        can_rewind = self.can_repeat_chunks and not (setup.draft_model or any(store.is_recurrent for store in stores))
+        self._interruptible = runner if can_rewind and isinstance(runner, Interruptible) else None
         self._starved_since: dict[Sequence, float] = {}
         self._state_of: dict[Sequence, StateT] = {}
         super().__init__(options.num_sequences + options.max_queued)
@@ -77,6 +82,13 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
     def _is_idle(self) -> bool:
         return self._scheduler.is_idle
 
+    def _has_live_work(self) -> bool:
+        return self._scheduler.has_live_work
+
+    def _interrupt_batches(self) -> None:
+        if self._interruptible and len(self._open_jobs) > len(self._live_jobs):
+            self._interruptible.interrupt()
+
     def _tick(self) -> None:
         with suppress(OSError):  # With no file descriptor to spare, say, the last budget stands.
             self._kv_cache.resize(self._setup.budget(self._kv_cache.used_bytes, self._scheduler.num_needed_bytes))
@@ -84,16 +96,23 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
     def _step(self) -> None:
         draft_model = self._setup.draft_model
         try:
-            batch = self._scheduler.schedule()
+            batch = self._scheduler.schedule(None if self._interruptible else self._batch_step_size(self._step_tokens))
             if draft_model:
                 batch = draft_model.extend(batch, self._scheduler, self._step_tokens)
             chunks = [self._prepare(sequence, chunk) for sequence, chunk in batch]
-            logits = self._runner.run(chunks)
+            if self._interruptible and batch and batch[0][0].is_batch:
+                logits = self._interruptible.run_until_interrupted(chunks)
+            else:
+                logits = self._runner.run(chunks)
         except Exception as error:
             failed = logged_failure(error)
             # With none running, admission failed. It would fail again in every step, as it does on a lost GPU.
             for state in {self._state_of[sequence] for sequence in self._scheduler.running or self._state_of}:
                 self._deliver(state, [failed])
+            return
+        if logits is None:
+            for sequence, _ in batch:
+                sequence.advance(sequence.num_computed_tokens)
             return
         self._update(list(zip((sequence for sequence, _ in batch), chunks, logits, strict=True)))
         if draft_model:

@@ -20,13 +20,16 @@ from despina_backends.llm.structured_output import GrammarCompiler, constraining
 from despina_backends.llm.task import Task, check_task, check_tiles
 from despina_wire.base import RunsOn
 from despina_wire.errors import logged_failure
-from despina_wire.events import Described
+from despina_wire.events import Described, Done, Event, Failed
+
+_BUNDLED_EVENTS = 256
 
 NewState = Callable[[Task, TextModel, RequestLimits, LoraRequest | None, ReplyHistory], RequestState]
 
 
 class LLMEngine(DecoderEngine[Task, RequestState]):
     request_type = Task
+    can_repeat_chunks = True
 
     def __init__(
         self,
@@ -46,6 +49,7 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         self._limits = RequestLimits(
             setup.context_length, options.draft_tokens, runner.samples_on_device, runner.embedding_width
         )
+        self._held_events: dict[RequestState, list[Event]] = {}
         self._grammars = GrammarCompiler(model.vocabulary, model.eos_ids, runner.vocab_size)
         super().__init__(runner, options, setup, last_stores)
         self._compilers = self._add_pool(FairExecutor(2, "grammar", num_spare=1))
@@ -105,8 +109,16 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
                 events = [logged_failure(error)]
             if sequence not in state.unfinished:
                 self._release(sequence)
-            self._deliver(state, events)
+            self._deliver(state, self._bundled(state, events) if sequence.is_batch else events)
+
+    def _bundled(self, state: RequestState, events: list[Event]) -> list[Event]:
+        """Nobody reads along with a batch, and a response for each token would keep Triton and the frontend busy."""
+        held = self._held_events.setdefault(state, [])
+        held += events
+        is_due = len(held) >= _BUNDLED_EVENTS or (held and isinstance(held[-1], Done | Failed))
+        return self._held_events.pop(state) if is_due else []
 
     def _drop(self, state: RequestState) -> None:
+        self._held_events.pop(state, None)
         for sequence in state.unfinished.keys() & self._state_of.keys():
             self._release(sequence)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from despina_backends.llm.block_pool import BLOCK_TOKENS, NO_PAGE, BlockPool, blocks_for
+from despina_wire.base import is_batch
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -33,6 +34,7 @@ class PrefixCache:
     """Sequences share a prefix only within one namespace.
 
     Any block may be evicted: a running sequence keeps the pages that it holds, and inserts them again when it ends.
+    The namespaces of batches, which are marked as their owners are, go before all others.
     """
 
     def __init__(self, pools: list[BlockPool]) -> None:
@@ -42,7 +44,8 @@ class PrefixCache:
         """By pool and page."""
         self._roots: dict[str, dict[tuple[int, ...], Block]] = {}
         # Least recently used first. A block always comes after its children, so the first one is a leaf.
-        self._recency: OrderedDict[Block, None] = OrderedDict()
+        self._recency = {True: OrderedDict[Block, None](), False: OrderedDict[Block, None]()}
+        """By whether they are of a batch."""
         self._passed: OrderedDict[tuple[Block, int], None] = OrderedDict()
         """Pages that a window has slid past, by block and pool. Only a sequence that branches off there needs them."""
 
@@ -65,10 +68,11 @@ class PrefixCache:
             # Its longer version is about to come, and stands in for it, unless it has a recurrent state.
             if len(partial.token_ids) == length % BLOCK_TOKENS and not self._has_state:
                 self._remove(partial)
+        recency = self._recency[is_batch(namespace)]
         for start in range(len(path) * BLOCK_TOKENS, len(token_ids), BLOCK_TOKENS):
             key = tuple(token_ids[start : start + BLOCK_TOKENS])
             block = Block(namespace, path[-1] if path else None, key, [NO_PAGE] * len(self._pools))
-            self._siblings(block)[key], self._recency[block] = block, None
+            self._siblings(block)[key], recency[block] = block, None
             path.append(block)
         if path and len(path[-1].token_ids) > len(token_ids) - (len(path) - 1) * BLOCK_TOKENS:
             self.touch(path)
@@ -84,15 +88,16 @@ class PrefixCache:
             self._passed[block, group] = None
 
     def touch(self, path: list[Block]) -> None:
+        recency = self._recency[bool(path) and is_batch(path[0].namespace)]
         for block in reversed(path):
-            self._recency.move_to_end(block)
+            recency.move_to_end(block)
 
     def evict_one(self) -> bool:
         """Returns whether there was anything left to evict."""
         if self._passed:
             self._drop_page(*next(iter(self._passed)))
-        elif self._recency:
-            self._remove(next(iter(self._recency)))
+        elif recency := self._recency[True] or self._recency[False]:
+            self._remove(next(iter(recency)))
         else:
             return False
         return True
@@ -149,6 +154,6 @@ class PrefixCache:
     def _remove(self, leaf: Block) -> None:
         for group in range(len(self._pools)):
             self._drop_page(leaf, group)
-        del self._siblings(leaf)[leaf.token_ids], self._recency[leaf]
+        del self._siblings(leaf)[leaf.token_ids], self._recency[is_batch(leaf.namespace)][leaf]
         if not self._roots[leaf.namespace]:
             del self._roots[leaf.namespace]

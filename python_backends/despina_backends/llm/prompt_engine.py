@@ -6,6 +6,7 @@ from functools import partial
 from despina_backends.core.engine import Engine, Job, RawRequest, WorkerPool
 from despina_backends.llm.input_processor import BaseInputProcessor
 from despina_backends.llm.task import Task
+from despina_wire.base import is_batch
 from despina_wire.events import Accepted, Described, Done, StageReport, Tokenized
 from despina_wire.packing import Packed
 from despina_wire.requests import (
@@ -37,7 +38,8 @@ class PromptEngine(Engine[RawRequest]):
 
     def submit(self, request: RawRequest, job: Job) -> None:
         self._admit(job, request.owner)
-        (self._large if request.is_large else self._small).submit(job, partial(self._parse, request.packed, job))
+        pool = self._large if request.is_large else self._small
+        pool.submit(job, partial(self._parse, request.packed, job), size_class=is_batch(request.owner))
 
     def _parse(self, packed: Packed, job: Job) -> None:
         request = decode_request(packed)

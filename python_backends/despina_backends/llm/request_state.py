@@ -17,6 +17,7 @@ from despina_backends.llm.scheduler import Sequence
 from despina_backends.llm.speculative import Draft, NgramProposer, Prediction, PredictionProposer, Proposer, best_draft
 from despina_backends.llm.structured_output import StructuredOutput
 from despina_backends.llm.task import Task
+from despina_wire.base import BATCH_PREFIX, is_batch
 from despina_wire.events import Accepted, Delta, Done, Event, Prompt, Scored, StageReport, Token, Usage
 
 _FORCED_PROBABILITY = 0.9
@@ -219,7 +220,8 @@ class RequestState:
 
     def _namespace(self, index: int, num_tokens: int) -> str:
         """All that cached keys and values depend on beside the tokens, and the request's salt."""
-        return repr((self._sampling.cache_salt, self._adapter, self._rope_length(index, num_tokens)))
+        mark = BATCH_PREFIX * is_batch(self._sampling.owner)
+        return mark + repr((self._sampling.cache_salt, self._adapter, self._rope_length(index, num_tokens)))
 
     def _rope_length(self, index: int, num_tokens: int) -> int:
         rope = self._model.rope

@@ -1,7 +1,8 @@
 """The scheduler: which sequences run, and which of their tokens are in the next step.
 
 A step has one budget of tokens. Each decoding sequence gets its one token, and the draft tokens that are likely to
-pay. Prefills share the rest in chunks.
+pay. Prefills share the rest in chunks. A batch's sequences run only in steps of their own, when no live one has work,
+and give up their slots and pages to any live one that lacks room.
 """
 
 import sys
@@ -19,6 +20,7 @@ from despina_backends.llm.kv_cache import BlockTable, KVCache
 from despina_backends.llm.prefix_cache import common_length
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest
 from despina_backends.llm.speculative import Draft, PassCost
+from despina_wire.base import is_batch
 
 _MIN_SHARED_TOKENS = 8
 """A sequence waits for a running one to prefill their common prefix, if that saves this many tokens."""
@@ -55,6 +57,10 @@ class Sequence:
     """Runs of positions within which no chunk may end."""
     is_in_pass: bool = False
     """From when its chunk is scheduled until it advances."""
+    is_batch: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_batch = is_batch(self.owner)
 
     @property
     def num_pending_tokens(self) -> int:
@@ -106,10 +112,19 @@ class Scheduler:
         return not (self._queues or self._finished or any(each.num_pending_tokens for each in self.running))
 
     @property
+    def has_live_work(self) -> bool:
+        is_waiting = not all(map(is_batch, self._queues))
+        return is_waiting or any(each.num_pending_tokens and not each.is_batch for each in self.running)
+
+    @property
     def num_queued(self) -> int:
-        """The sequences that lack a slot or memory: not those about to be admitted, or waiting to share a prefill."""
-        num_free = 0 if self._lacked_room else self._num_slots - len(self.running)
-        return max(0, self.num_waiting - num_free)
+        """The live sequences that lack a slot or memory: not those about to be admitted, or waiting to share a prefill.
+
+        Any thread may ask.
+        """
+        num_waiting = sum(len(queue) for owner, queue in self._queues.copy().items() if not is_batch(owner))
+        num_free = 0 if self._lacked_room else self._num_slots - sum(not each.is_batch for each in self.running.copy())
+        return max(0, num_waiting - num_free)
 
     def add(self, sequence: Sequence) -> None:
         insort(self._queues.setdefault(sequence.owner, []), sequence, key=Sequence.rank)
@@ -130,20 +145,22 @@ class Scheduler:
         waiting = self._kv_cache.bytes_for(len(first.token_ids)) if first else 0
         return self._num_promised_bytes() + waiting + self._kv_cache.block_bytes * len(self.running)
 
-    def schedule(self) -> list[tuple[Sequence, Chunk]]:
+    def schedule(self, batch_step_tokens: int | None = None) -> list[tuple[Sequence, Chunk]]:
+        """`batch_step_tokens` is a smaller budget for a step of a batch's sequences."""
+        is_batch_step = not self.has_live_work
         for sequence in [each for each, table in self.running.items() if each.namespace != table.namespace]:
             self._preempt(sequence)
-        self._lacked_room = not self._admit()
+        self._lacked_room = not self._admit(is_batch_step) and not is_batch_step
         while self._finished:
             self._close(*self._finished.popitem())
         while self.running and self._num_promised_bytes() > self._limit(len(self.running)):
             self._preempt(self._pick_victim(self.running))
-        for sequence in self.running:
+        active = [sequence for sequence in self.running if sequence.is_batch == is_batch_step]
+        for sequence in active:
             most = self._kv_cache.max_draft_tokens(sequence.num_computed_tokens)
             sequence.draft, sequence.max_draft_tokens = sequence.draft[:most], min(sequence.max_draft_tokens, most)
-        return [
-            (sequence, self._chunk(sequence, length)) for sequence, length in self._split_budget().items() if length
-        ]
+        lengths = self._split_budget(active, (is_batch_step and batch_step_tokens) or self._step_tokens)
+        return [(sequence, self._chunk(sequence, length)) for sequence, length in lengths.items() if length]
 
     def room_for_drafts(self) -> int:
         """How many tokens in all the running sequences can hold beyond their own."""
@@ -161,13 +178,15 @@ class Scheduler:
         if not queue:
             del self._queues[sequence.owner]
 
-    def _admit(self) -> bool:
+    def _admit(self, is_batch_step: bool) -> bool:
         """Admit waiting sequences, the owner with the least share first. Returns whether there was room for all."""
         num_skipped: Counter[str] = Counter()  # At the head of each owner's queue.
         had_room, shares = True, self._shares() if self._queues else {}
         self._lacks_memory, self.starved = None, []
         while heads := [
-            queue[num_skipped[owner]] for owner, queue in self._queues.items() if num_skipped[owner] < len(queue)
+            queue[num_skipped[owner]]
+            for owner, queue in self._queues.items()
+            if num_skipped[owner] < len(queue) and queue[0].is_batch == is_batch_step
         ]:
             sequence = min(heads, key=lambda head: (self._flow(head)[0], shares.get(head.owner, 0.0)))
             if self._kv_cache.bytes_for(len(sequence.token_ids)) > self._limit(1):
@@ -256,7 +275,8 @@ class Scheduler:
     def _waits_for_prefix(self, sequence: Sequence) -> bool:
         """Whether a running prefill will soon compute its prefix. This is how a request's choices share a prompt."""
         for other, table in self.running.items():
-            if other.num_pending_tokens > 1 and other.priority <= sequence.priority:
+            is_as_urgent = (other.is_batch, other.priority) <= (sequence.is_batch, sequence.priority)
+            if other.num_pending_tokens > 1 and is_as_urgent:
                 shared = self._kv_cache.shareable(_common_prefix_length(sequence, other))
                 gain = shared - other.num_computed_tokens
                 if gain >= _MIN_SHARED_TOKENS or (gain > 0 and shared == sequence.logits_from):
@@ -295,14 +315,14 @@ class Scheduler:
         sequence.advance(0)
         self.add(sequence)
 
-    def _split_budget(self) -> dict[Sequence, int]:
+    def _split_budget(self, active: list[Sequence], step_tokens: int) -> dict[Sequence, int]:
         """Each sequence's tokens: one for a decode, and an equal part of the rest for each owner's prefills."""
-        lengths = {sequence: int(sequence.num_pending_tokens == 1) for sequence in self.running}
+        lengths = {sequence: int(sequence.num_pending_tokens == 1) for sequence in active}
         prefills: dict[Flow, list[Sequence]] = {}
         for sequence in (sequence for sequence in lengths if sequence.num_pending_tokens > 1):
             prefills.setdefault(self._flow(sequence), []).append(sequence)
-        self._add_draft_tokens(lengths, is_beside_prefill=bool(prefills))
-        budget = float(self._step_tokens - sum(lengths.values()))
+        self._add_draft_tokens(lengths, step_tokens, is_beside_prefill=bool(prefills))
+        budget = float(step_tokens - sum(lengths.values()))
         # Those who need least come first, and leave the rest of their part to the others.
         flows = sorted(prefills, key=lambda flow: (flow[0], sum(each.num_pending_tokens for each in prefills[flow])))
         for index, flow in enumerate(flows):
@@ -311,13 +331,13 @@ class Scheduler:
                 budget -= _split_prefill(prefills[flow], budget / num_sharing, lengths)
         return lengths
 
-    def _add_draft_tokens(self, lengths: dict[Sequence, int], *, is_beside_prefill: bool) -> None:
+    def _add_draft_tokens(self, lengths: dict[Sequence, int], step_tokens: int, *, is_beside_prefill: bool) -> None:
         """Add the likeliest draft tokens, for as long as each raises the expected tokens per second of the pass."""
         proposed = [(probability, sequence) for sequence in lengths for _, probability in sequence.draft]
         if not proposed:
             return
         num_decoding, cost = sum(lengths.values()), self._pass_cost.of
-        room = min((self._step_tokens - num_decoding) // (4 if is_beside_prefill else 1), self.room_for_drafts())
+        room = min((step_tokens - num_decoding) // (4 if is_beside_prefill else 1), self.room_for_drafts())
         expected = float(num_decoding)
         for rows, (probability, sequence) in enumerate(nlargest(room, proposed, key=itemgetter(0)), num_decoding):
             least = _SURE_BESIDE_PREFILL if is_beside_prefill else expected * (cost(rows + 1) / cost(rows) - 1)

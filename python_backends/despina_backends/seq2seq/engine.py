@@ -23,6 +23,7 @@ from despina_backends.seq2seq.runner import Runner
 from despina_backends.seq2seq.search import BeamSearch, Row, SampledSearch, Search
 from despina_backends.seq2seq.task import Seq2SeqModel, Seq2SeqTask, check_seq2seq_task
 from despina_wire.base import RunsOn
+from despina_wire.base import is_batch
 from despina_wire.errors import RequestError, SetupError, logged_failure
 from despina_wire.events import Described, Event, Prompt
 
@@ -113,14 +114,20 @@ class Seq2SeqEngine(StepEngine[Seq2SeqTask, _Seq2SeqState]):
         return not (self._waiting or self._running)
 
     def _start_waiting(self) -> None:
-        """The flow with the fewest rows goes first. Its first request needs only memory, however many rows it has."""
+        """The flow with the fewest rows goes first. Its first request needs only memory, however many rows it has.
+
+        Nothing is preempted here, so a batch's rows count against no live request, and it leaves them half the memory.
+        """
         while self._waiting:
             rows: Counter[Flow] = Counter()
             for state in self._running:
                 rows[state.flow] += state.num_rows
             state = min(self._waiting, key=lambda each: (each.flow[0], rows[each.flow]))
-            has_rows = not rows[state.flow] or rows.total() + state.num_rows <= self._options.num_sequences
-            if not has_rows or sum(each.num_tokens for each in (*self._running, state)) > self._budget_tokens:
+            is_live = not is_batch(state.flow[1])
+            num_rows = sum(count for (_, owner), count in rows.items() if not (is_live and is_batch(owner)))
+            has_rows = not rows[state.flow] or num_rows + state.num_rows <= self._options.num_sequences
+            budget = self._budget_tokens if is_live or not self._running else self._budget_tokens // 2
+            if not has_rows or sum(each.num_tokens for each in (*self._running, state)) > budget:
                 return
             self._waiting.remove(state)
             self._running[state] = state.steps()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,6 +59,17 @@ class Runner(Protocol):
 
     def run(self, chunks: Sequence[Chunk]) -> Sequence[LogitsRows]:
         """Append each chunk to its sequence, and return its [num_logits, vocab_size], which the caller then owns."""
+
+
+@runtime_checkable
+class Interruptible(Protocol):
+    """A runner that can break off a pass."""
+
+    def run_until_interrupted(self, chunks: Sequence[Chunk]) -> Sequence[LogitsRows] | None:
+        """As `run`, or None if it was interrupted. Then the chunks' own positions in the KV cache hold nothing of use."""
+
+    def interrupt(self) -> None:
+        """From any thread. It ends the `run_until_interrupted` that is under way, or else the next."""
 
 
 def run_alone(runner: Runner, start: int, token_ids: list[int], num_logits: int) -> LogitsRows:

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
+import onnxruntime
 from numpy.typing import NDArray
 
 from despina_backends.llm.block_pool import BLOCK_TOKENS, PageStore
@@ -68,6 +69,8 @@ class GraphRunner:
         self._sessions: dict[str | None, Any] = {None: self._open(graph.path)}
         if adapters:
             self._sessions |= dict.fromkeys(self._adapter_inputs, self._open(graph.folder / ADAPTED_GRAPH_FILE))
+        self._interruptible = onnxruntime.RunOptions()
+        self._interruptible.log_severity_level = 4  # It would warn of each interruption.
         self._binding = lru_cache(maxsize=64)(self._bind_kv_cache)
         self._has_positions, self._draft_path = tables.shape.has_mrope, graph.folder / DRAFT_GRAPH_FILE
 
@@ -80,15 +83,28 @@ class GraphRunner:
         head._binding = lru_cache(head._bind_kv_cache)
         return head
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Logits]:
+    def run_until_interrupted(self, chunks: Sequence[Chunk]) -> list[Logits] | None:
+        try:
+            return self.run(chunks, self._interruptible)
+        except Exception:
+            if not self._interruptible.terminate:
+                raise
+        self._interruptible.terminate = False
+        return None
+
+    def interrupt(self) -> None:
+        """ONNX Runtime looks at the flag before each operator."""
+        self._interruptible.terminate = True
+
+    def run(self, chunks: Sequence[Chunk], options: onnxruntime.RunOptions | None = None) -> list[Logits]:
         by_slot: dict[int, Logits] = {}
         for group in self._passes(chunks):
-            logits = self._run_pass(group)
+            logits = self._run_pass(group, options)
             for chunk, stop in zip(group, accumulate(chunk.num_logits for chunk in group), strict=True):
                 by_slot[chunk.slot] = logits[stop - chunk.num_logits : stop]
         return [by_slot[chunk.slot] for chunk in chunks]
 
-    def _run_pass(self, chunks: list[Chunk]) -> Logits:
+    def _run_pass(self, chunks: list[Chunk], options: onnxruntime.RunOptions | None) -> Logits:
         inputs = self._layout.inputs(chunks)
         inputs["embeddings"] = self._embeddings(chunks)
         if self._has_positions:
@@ -109,7 +125,7 @@ class GraphRunner:
         if self.hidden_width:
             hidden = np.empty((len(inputs["embeddings"]), self.hidden_width), np.float32)
             binding.bind_output("hidden", *_address(hidden))
-        self._sessions[adapter].run_with_iobinding(binding)
+        self._sessions[adapter].run_with_iobinding(binding, options)
         if self.hidden_width:
             for chunk, stop in zip(chunks, accumulate(len(chunk.token_ids) for chunk in chunks), strict=True):
                 if chunk.hidden_states is not None:
