@@ -5,7 +5,8 @@ from opentelemetry.trace import Tracer
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from despina_frontend.api import completions, embeddings, openapi, pages, ranking, speech, status, tokenize
+from despina_frontend.api import completions, embeddings, files, openapi, pages, ranking, speech, status, tokenize
+from despina_frontend.api.batches import router as batches
 from despina_frontend.api.chat import router as chat
 from despina_frontend.api.images import router as images
 from despina_frontend.api.images.outputs import Outputs
@@ -51,7 +52,7 @@ def create_app(gateway: Gateway, service: ResponseService, loader: FileLoader, o
     app.add_middleware(ByteBudgetMiddleware)
     handle_errors(app)
     jobs = (chat, completions, responses, messages, realtime, images, transcriptions, speech, embeddings, ranking)
-    for routes in (*jobs, tokenize, status, openapi, pages):
+    for routes in (*jobs, tokenize, files, batches, status, openapi, pages):
         app.include_router(routes.router)
     app.include_router(status.unserved)
     return app

@@ -47,15 +47,19 @@ _COMPLETION = _counter("completion_tokens", "Tokens of replies.", "model")
 class CallMetrics:
     """Records the latencies and token counts of one call to Triton, from its events."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, *, is_live: bool = True) -> None:
+        """Of a batch's call only the tokens count: it waits by design, and would hide how live requests fare."""
         self._model = model
+        self._is_live = is_live
         self._began = time.perf_counter()
         self._awaited = dict[type, Histogram](_TIME_TO_FIRST.items())
         self._last_delta: float | None = None
 
     def observe(self, events: list[Event]) -> None:
         now = time.perf_counter()
-        for event in events:
+        if events and isinstance(done := events[-1], Done):
+            self._count_tokens(done)
+        for event in events if self._is_live else ():
             if isinstance(event, AudioChunk) and not event.data:
                 continue
             if first := self._awaited.pop(type(event), None):
@@ -72,6 +76,9 @@ class CallMetrics:
             _STAGE.labels(self._model, stage.name).observe(stage.time_ms / 1000)
         if usage := done.usage:
             _QUEUE.labels(self._model).observe(usage.queue_wait_ms / 1000)
+
+    def _count_tokens(self, done: Done) -> None:
+        if usage := done.usage:
             _PROMPT.labels(self._model).inc(usage.prompt_tokens)
             _CACHED.labels(self._model).inc(usage.cached_tokens)
             _COMPLETION.labels(self._model).inc(usage.completion_tokens)

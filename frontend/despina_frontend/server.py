@@ -15,6 +15,8 @@ import uvicorn
 from opentelemetry.trace import Tracer
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from despina_frontend.api.batches.client import BatchClient
+from despina_frontend.api.batches.service import BatchService
 from despina_frontend.api.images.outputs import Outputs
 from despina_frontend.api.realtime.connection import MAX_EVENT_BYTES
 from despina_frontend.api.responses.service import ResponseService
@@ -105,11 +107,14 @@ class _Server(uvicorn.Server):
 class Frontend:
     gateway: Gateway
     responses: ResponseService
+    batches: BatchService
     policy: Policy
 
     async def drain(self) -> None:
-        """Returns when its open requests and background responses have ended."""
+        """Returns when its open requests and background responses have ended. Batches are left to the next frontend."""
         self.policy.is_draining = True
+        self.responses.stop_resuming()
+        await self.batches.close()
         while self.policy.open_requests or self.gateway.open_calls or self.responses.open_runs:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
 
@@ -129,8 +134,11 @@ async def run_frontend(
     gateway = Gateway(tritons, Aliases(policy.aliases, policy.served_names), tracer)
     loader = FileLoader(media_hosts, MediaCache(store, media_cache_bytes) if media_cache_bytes else None)
     responses = ResponseService(gateway, store, loader)
+    new_app = partial(create_app, gateway, responses, loader, Outputs(store, output_root))
+    app = new_app()
+    app.state.batches = batches = BatchService(store)
     config = uvicorn.Config(
-        guarded(create_app(gateway, responses, loader, Outputs(store, output_root)), policy, tracer),
+        guarded(app, policy, tracer),
         http=partial(BoundedProtocol, idle=OrderedDict()),  # type: ignore[arg-type]
         lifespan="off",
         ws="websockets-sansio",
@@ -145,10 +153,14 @@ async def run_frontend(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
+    responses.start_resuming(policy.request_seconds)
+    batches.start(BatchClient(new_app(), gateway, policy))
     try:
-        yield Frontend(gateway, responses, policy)
+        yield Frontend(gateway, responses, batches, policy)
     finally:
         server.should_exit = True
+        responses.stop_resuming()
+        await batches.close()
         await gateway.close()
         await responses.close()
         await serving

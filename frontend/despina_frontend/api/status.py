@@ -146,7 +146,7 @@ unserved = APIRouter(include_in_schema=False)
 """OpenAI's other routes answer 501, so that a client can tell them from a wrong URL. Include it last."""
 
 _FAMILIES = (
-    "assistants audio batches chatkit containers content_provenance_checks conversations evals files "
+    "assistants audio chatkit containers content_provenance_checks conversations evals "
     "fine_tuning images moderations organization projects realtime skills threads uploads "
     "vector_stores videos"
 )

@@ -142,11 +142,7 @@ class _EventStream:
         await self._send({"type": "http.response.body", "body": self._framing.end})
 
     async def _send_event(self, body: Body) -> None:
-        data = msgspec.json.encode(body)
-        if not data.isascii():
-            # Clients that split lines as Python does would break an event at these.
-            for separator in "\x85\u2028\u2029":
-                data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        data = encode_line(body)
         self._is_idle, self._previous = False, body
         name = b"event: %b\n" % body["type"].encode() if self._framing.names_events else b""
         await self._write(b"%bdata: %b\n\n" % (name, data))
@@ -160,6 +156,15 @@ class _EventStream:
 
     async def _write(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+
+def encode_line(body: Body) -> bytes:
+    """JSON that stays one line, also for a client that splits lines as Python does."""
+    data = msgspec.json.encode(body)
+    if not data.isascii():
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return data
 
 
 async def _send_json(data: bytes, send: Send) -> None:

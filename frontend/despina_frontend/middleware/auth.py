@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from despina_frontend.http.errors import error_response, is_anthropic
 from despina_frontend.middleware import Policy
+from despina_wire.base import BATCH_PREFIX
 from despina_wire.events import Failed
 from despina_wire.origins import is_own_origin, refusal
 
@@ -22,6 +23,12 @@ KEY_SUBPROTOCOL = "openai-insecure-api-key."
 
 current_owner: ContextVar[str] = ContextVar("current_owner", default="")
 """`owner_of` the request that this task serves, for code that has no request at hand."""
+in_batch: ContextVar[bool] = ContextVar("in_batch", default=False)
+
+
+def scheduled_owner() -> str:
+    """`current_owner` as the engines know it, who put a batch's work behind all that is live."""
+    return BATCH_PREFIX * in_batch.get() + current_owner.get()
 
 
 def presented_key(headers: Headers) -> str:
@@ -33,8 +40,9 @@ def owner_of(request: HTTPConnection) -> str:
     """A hash of the API key, which names the tenant for fair scheduling and in the store.
 
     Requests with no key share one owner. Stored rows hold this value, so the way it is derived must never change.
+    A batch's request has no key at hand, and its scope names the owner.
     """
-    return owner_of_key(presented_key(request.headers))
+    return request.scope.get("owner") or owner_of_key(presented_key(request.headers))
 
 
 def owner_of_key(key: str) -> str:

@@ -4,12 +4,15 @@ import hashlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
 
 import sqlalchemy as sa
 
 FORMAT_LOCK = "despina's format"
 """Held during a migration."""
+BYTES_PER_SECOND = 4 << 20
+"""The slowest that a working database is taken to write."""
 
 _MUTEX_SECONDS = 5.0
 """A thread that holds the mutex for longer is waiting for a server that has gone silent."""
@@ -18,7 +21,7 @@ _MUTEX_SECONDS = 5.0
 class Locks(ABC):
     """Named locks that every frontend on a database sees, and that end with the process that holds them.
 
-    A frontend holds one for each response that it is running, so a running response with no lock has been cut off.
+    A frontend holds one for each response and batch that it is running, so one with no lock has been cut off.
     """
 
     def __init__(self) -> None:
@@ -81,6 +84,19 @@ class Backend(ABC):
     def close(self) -> None:
         self.locks.close()
         self.engine.dispose()
+
+    def take_over(self, name: str, query: sa.Select[*tuple[Any, ...]]) -> sa.Row[*tuple[Any, ...]] | None:
+        """Take a lock that nobody holds, if `query` finds a row. Locking that row keeps two from doing so at once."""
+        if self.locks.is_held(name):
+            return None
+        with ExitStack() as on_failure:
+            with self.writing() as connection:
+                if (row := connection.execute(query.with_for_update()).first()) is None or self.locks.is_held(name):
+                    return None
+                self.locks.hold(name)
+                on_failure.callback(self.locks.release, name)
+            on_failure.pop_all()
+        return row
 
     @abstractmethod
     def writing(self, extra_seconds: float = 0.0) -> AbstractContextManager[sa.Connection]:

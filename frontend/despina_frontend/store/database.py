@@ -13,9 +13,11 @@ import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from despina_frontend.http.body import Body
-from despina_frontend.store.backend import Backend
+from despina_frontend.store.backend import BYTES_PER_SECOND, Backend
+from despina_frontend.store.batches import Batches
 from despina_frontend.store.migrations import upgrade
 from despina_frontend.store.records import CUT_OFF, BusyError, Entry, Turn, default_path
+from despina_frontend.store.resumable import Resumable
 from despina_frontend.store.tables import (
     ENTRY_COLUMNS,
     INPUT,
@@ -27,12 +29,15 @@ from despina_frontend.store.tables import (
     batches,
     entries,
     files,
+    has_id,
     load_items,
     remove_entries,
     responses,
+    resumable,
     signing,
     texts,
 )
+from despina_frontend.store.uploads import Uploads
 from despina_wire.errors import SetupError
 
 _POSTGRESQL = ("postgres", "postgresql", "postgresql+psycopg")
@@ -43,8 +48,6 @@ _SHARED_BYTES = 256
 """Clients repeat those in every turn. From this size, one is an entry, and so is stored once."""
 _PROMPT_FIELDS = ("prompt_token_ids", "prompt_logprobs")
 """They spell out earlier turns, so they are entries that the deletion of one takes along."""
-_BYTES_PER_SECOND = 4 << 20
-"""The slowest that a working database is taken to write."""
 _PURGE_BATCH_ROWS = 50
 _PURGE_LISTED_ROWS = 50_000
 _PURGE_EXTRA_SECONDS = 60.0
@@ -68,6 +71,9 @@ class Database:
 
     def __init__(self, backend: Backend, days: int) -> None:
         self.backend = backend
+        self.resumable = Resumable(backend)
+        self.uploads = Uploads(backend)
+        self.batches = Batches(backend, days)
         self._engine = backend.engine
         self._locks = backend.locks
         self._days = days
@@ -88,10 +94,13 @@ class Database:
         is_begun = False
         self._locks.hold(response["id"])
         try:
-            with self.backend.writing(new.size / _BYTES_PER_SECOND) as connection:
+            with self.backend.writing(new.size / BYTES_PER_SECOND) as connection:
                 if (depth := self._depth(connection, turn)) is not None:
                     connection.execute(responses.insert(), row | {"depth": depth})
                     new.write(connection)
+                    if turn.request:
+                        saved = {"response_id": response["id"], "num_restarts": 0, "request": turn.request}
+                        connection.execute(resumable.insert(), saved)
             is_begun = depth is not None
         finally:
             if not is_begun:
@@ -114,10 +123,12 @@ class Database:
         packed = zlib.compress(msgspec.json.encode(bare)) if events else None
         ended = {"is_running": False, "fields": _fields(response, apart), "events": packed}
         running = responses.update().where(responses.c.id == response["id"], responses.c.is_running)
-        with self.backend.writing(new.size / _BYTES_PER_SECOND) as connection:
+        with self.backend.writing(new.size / BYTES_PER_SECOND) as connection:
             if not connection.execute(running, ended).rowcount:
                 return False
             new.write(connection)
+            if response.get("background"):
+                connection.execute(resumable.delete().where(resumable.c.response_id == response["id"]))
         return True
 
     def still_running(self, ids: Collection[str]) -> set[str]:
@@ -128,7 +139,7 @@ class Database:
 
     def response(self, owner: str, response_id: str) -> Body | None:
         response, is_running = self._read(owner, response_id)
-        if not is_running or self._locks.is_held(response_id):
+        if not is_running or self.resumable.has(response_id) or self._locks.is_held(response_id):
             return response
         response, is_running = self._read(owner, response_id)  # It may have ended just before it let go.
         if response is None or not is_running:
@@ -204,7 +215,7 @@ class Database:
 
     def keep_files(self, owner: str, contents: dict[str, bytes], expires_at: int) -> None:
         shared = {"owner": owner, "expires_at": expires_at}
-        with self.backend.writing(sum(map(len, contents.values())) / _BYTES_PER_SECOND) as connection:
+        with self.backend.writing(sum(map(len, contents.values())) / BYTES_PER_SECOND) as connection:
             connection.execute(
                 files.insert(), [shared | {"name": name, "content": contents[name]} for name in contents]
             )
@@ -230,6 +241,8 @@ class Database:
 
     def purge_some(self) -> bool:
         """Remove one batch of what has expired, so that other writers get their turns. False once nothing is left."""
+        if self.uploads.purge_some() or self.batches.purge_some(self._oldest_kept()):
+            return True
         pending, self._pending_purge = self._pending_purge, []  # After a failure, they are listed afresh.
         if not (pending := pending or self._list_expired()):
             return False
@@ -293,10 +306,8 @@ class Database:
         return (responses.c.created_at >= oldest) | responses.c.id.in_(_still_needed(oldest))
 
     def _one(self, owner: str, response_id: str) -> sa.ColumnElement[bool]:
-        if "\0" in response_id:  # PostgreSQL refuses even to compare one.
-            return sa.false()
         is_live = (responses.c.created_at >= self._oldest_kept()) & (responses.c.fields != "")
-        return sa.and_(responses.c.id == response_id, responses.c.owner == owner, is_live)
+        return sa.and_(has_id(responses, response_id), responses.c.owner == owner, is_live)
 
 
 def open_database(text: str | None, days: int) -> Database:

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import secrets
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +14,8 @@ from despina_frontend.http.body import Body
 
 CUT_OFF = {"code": "server_error", "message": "The server stopped before this response was finished."}
 """The `error` of a response whose frontend died."""
+CHUNK_BYTES = 256 << 10
+"""The most of a file's content that one row holds."""
 
 
 class BusyError(Exception):
@@ -33,6 +37,8 @@ class Turn:
     inputs: list[Body]
     sources: dict[str, str]
     """For the id of each input that was a reference, the response that it came from."""
+    request: bytes | None = None
+    """Of a background response: all but its items that another frontend would need to run it again."""
 
 
 class Entry(NamedTuple):
@@ -57,3 +63,76 @@ class Entry(NamedTuple):
         num_images = sum(part["type"] == "input_image" for parts in lists for part in parts)
         role = "tool" if "output" in item else item.get("role")
         return cls(item["id"], digest.digest()[:20], len(text), role, num_images, ""), text
+
+
+def sortable_id(prefix: str) -> str:
+    """A later one sorts after an earlier one, so an id is also a cursor."""
+    return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def expiry(now: int, seconds: int | None, days: int) -> int | None:
+    """When a file expires: after the `seconds` that its owner asked for, or else the store's `days`, if any."""
+    return now + (seconds or days * 86400) if seconds or days else None
+
+
+class Upload(NamedTuple):
+    """A file of /files: one that was uploaded, or a batch's results."""
+
+    id: str
+    filename: str
+    purpose: str
+    size: int
+    created_at: int
+    expires_at: int | None
+    content_id: str
+    """What its chunks are kept under."""
+
+
+class BatchProgress(msgspec.Struct):
+    """What the answered lines add up to."""
+
+    completed: int = 0
+    failed: int = 0
+    output_bytes: int = 0
+    error_bytes: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+    model: str = ""
+    """That of the first answer."""
+
+
+class Batch(msgspec.Struct, kw_only=True):
+    """It is stored as JSON, so its fields are part of the store's format."""
+
+    id: str
+    owner: str
+    tenant: str | None
+    """The `X-Tenant-Id` that its requests have."""
+    endpoint: str
+    input: Upload
+    completion_window: str
+    created_at: int
+    expires_at: int
+    output_seconds: int | None
+    metadata: dict[str, str] | None
+    status: str = "validating"
+    entered_at: dict[str, int] = {}
+    """For each later status that it has had."""
+    total: int = 0
+    """0 until its requests have been counted."""
+    progress: BatchProgress = msgspec.field(default_factory=BatchProgress)
+    error: tuple[str, str] | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+
+    def enter(self, status: str) -> None:
+        self.status, self.entered_at[status] = status, int(time.time())
+
+
+class OpenBatch(NamedTuple):
+    id: str
+    owner: str
+    stops_at: int
+    """When it expires, or 0 once it has been cancelled."""

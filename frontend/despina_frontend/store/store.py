@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 BUSY_SECONDS = 30.0
 """How long a request waits for another's lock."""
 PURGE_SECONDS = 60.0
+POLL_SECONDS = 2.0
+"""How soon work that another frontend has left is taken up."""
 
+_FAILED_POLL_SECONDS = 20.0
 _FIRST_PURGE_SECONDS = 10.0
 """A start waits no longer for it."""
 _FLUSH_SECONDS = 3.0
@@ -65,6 +68,26 @@ class Store:
     async def write(self, query: _Query[_Result], wait_seconds: float = BUSY_SECONDS) -> _Result:
         return await self._run(self._writers, query, wait_seconds)
 
+    async def release(self, name: str) -> None:
+        """Give up a lock. Unlike a query, this takes effect also while the database is down."""
+        if self._database:
+            await asyncio.to_thread(self._database.release, name)
+
+    async def poll(self, work: Callable[[], Awaitable[None]], woken: asyncio.Event | None = None) -> None:
+        """Call `work` every `POLL_SECONDS`, and when `woken`, once there is a database."""
+        woken = woken or asyncio.Event()
+        while True:
+            woken.clear()
+            pause = POLL_SECONDS
+            try:
+                if await self._exists():
+                    await work()
+            except RequestError:  # It has been logged.
+                pause = _FAILED_POLL_SECONDS
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await woken.wait()
+
     async def erase(self) -> None:
         """Scrub deleted rows from the database's files. If another program is reading them, the next purge does."""
         self._compact_at = -math.inf
@@ -81,7 +104,7 @@ class Store:
 
     async def purge(self, *, is_starting: bool = False) -> None:
         """A failure is logged, and the next purge makes up for it."""
-        if self._url is None and not await asyncio.to_thread(_has_default_file):
+        if not await self._exists():
             return
         with suppress(RequestError):
             while await self.write(lambda database: database.purge_some()):
@@ -103,6 +126,10 @@ class Store:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
+
+    async def _exists(self) -> bool:
+        """The default one is not made until a request needs it."""
+        return bool(self._url or self._database) or await asyncio.to_thread(_has_default_file)
 
     async def _compact_and_flush(self, compact: _Query[None], wait_seconds: float) -> None:
         with suppress(RequestError):  # It needs room on the disk, and the log is to be flushed without it too.

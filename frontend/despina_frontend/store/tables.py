@@ -65,6 +65,51 @@ files = sa.Table(
     sa.Column("owner", sa.Text),  # Format 2 recorded none, and any key may read those.
 )
 
+# A running background response's request, less its input, from which any frontend can run it again.
+resumable = sa.Table(
+    "despina_resumable",
+    metadata,
+    sa.Column("response_id", sa.Text, sa.ForeignKey(responses.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("num_restarts", sa.Integer, nullable=False),
+    sa.Column("request", sa.LargeBinary, nullable=False),
+)
+
+# The files of /files.
+uploads = sa.Table(
+    "despina_uploads",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("owner", sa.Text, nullable=False, index=True),
+    sa.Column("filename", sa.Text, nullable=False),
+    sa.Column("purpose", sa.Text, nullable=False),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("created_at", sa.BigInteger, nullable=False),
+    sa.Column("expires_at", sa.BigInteger, index=True),  # 0 once it has been deleted.
+    sa.Column("content_id", sa.Text, nullable=False),
+    sa.Column("is_whole", sa.Boolean, nullable=False),
+)
+
+# Their contents, and the results so far of batches that have not ended.
+chunks = sa.Table(
+    "despina_chunks",
+    metadata,
+    sa.Column("content_id", sa.Text, primary_key=True),
+    sa.Column("start", sa.BigInteger, primary_key=True),
+    sa.Column("data", sa.LargeBinary, nullable=False),
+)
+
+batch_jobs = sa.Table(
+    "despina_batches",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("owner", sa.Text, nullable=False, index=True),
+    sa.Column("input_file_id", sa.Text, nullable=False, index=True),
+    sa.Column("stops_at", sa.BigInteger, nullable=False),
+    sa.Column("ended_at", sa.BigInteger, index=True),
+    sa.Column("record", sa.Text, nullable=False),  # A `Batch`.
+    sa.Column("answered", sa.LargeBinary, nullable=False),  # A bit for each request, until it has ended.
+)
+
 # One row: what every frontend signs URLs with.
 signing = sa.Table("despina_signing", metadata, sa.Column("secret", sa.LargeBinary, primary_key=True))
 
@@ -135,6 +180,11 @@ def remove_entries(connection: sa.Connection, which: sa.ColumnElement[bool]) -> 
         locked = sa.select(texts.c.digest).where(chosen).order_by(texts.c.digest).with_for_update()
         connection.scalar(sa.select(sa.func.count()).select_from(locked.subquery()))
         connection.execute(texts.delete().where(chosen, ~is_used))
+
+
+def has_id(table: sa.Table, given: str) -> sa.ColumnElement[bool]:
+    """For an id from a client. PostgreSQL refuses even to compare one that holds a NUL."""
+    return sa.false() if "\0" in given else table.c.id == given
 
 
 def as_item(item_id: str, text: str) -> Body:

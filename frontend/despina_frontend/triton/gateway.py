@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from opentelemetry.trace import Tracer
 
 from despina_frontend.metrics import OPEN_CALLS, CallMetrics
-from despina_frontend.middleware.auth import current_owner
+from despina_frontend.middleware.auth import in_batch, scheduled_owner
 from despina_frontend.tracing import CallTrace
 from despina_frontend.triton.aliases import DEFAULT, OPENAI_IMAGE_NAMES, Aliases, stands_in_for_openai
 from despina_frontend.triton.calls import Call, Uploads, cancel_work
@@ -159,7 +159,7 @@ class Gateway:
             cause = f"under the name '{model.name}' its token ids would be OpenAI's, which '{model.id}' does not share"
             raise cannot_honour(param, f"{cause}; to send that model's own, name it by its id")
         if hasattr(request, "owner"):
-            request.owner = current_owner.get()
+            request.owner = scheduled_owner()
         if model.parent and isinstance(request, Sampling):
             lora = request.lora or Lora(name=model.id)
             request = replace(request, lora=replace(lora, other_names=[*lora.other_names, model.id]))
@@ -168,7 +168,7 @@ class Gateway:
             logged = msgspec.json.encode(request, enc_hook=lambda blob: f"({len(blob.data)} bytes)")
             prompt_log.info("To '%s': %s", model.id, printable(logged.decode()))
         targets = route(self.replicas, [*self._path(model, request), *([then] if then else [])], request)
-        metrics = CallMetrics((then or model).id)
+        metrics = CallMetrics((then or model).id, is_live=not in_batch.get())
         trace = CallTrace(self._tracer, then or model, request) if self._tracer and is_notable else None
         call = Call(call_id or uuid.uuid4().hex, request, targets, metrics, trace, stream=stream, uploads=uploads)
         self._calls.add(call)

@@ -53,12 +53,13 @@ class Rig:
         self.ended.append(sequence)
 
     def step(self):
+        is_batch_step = all(sequence.is_batch for sequence in self.final_lengths)
         batch = self.scheduler.schedule()
+        assert all(sequence.is_batch == is_batch_step for sequence, _ in batch)
         assert len({chunk.slot for _, chunk in batch}) == len(batch)
         assert sum(len(chunk.token_ids) for _, chunk in batch) <= max(self.step_tokens, self.num_slots)
-        assert {sequence for sequence in self.scheduler.running if sequence.num_pending_tokens == 1} <= dict(
-            batch
-        ).keys()
+        active = [sequence for sequence in self.scheduler.running if sequence.is_batch == is_batch_step]
+        assert {sequence for sequence in active if sequence.num_pending_tokens == 1} <= dict(batch).keys()
         for sequence, chunk in batch:
             self._run(sequence, chunk)
         used, held, budget = self.kv_cache.used_bytes, self.kv_cache.held_bytes, self.kv_cache.budget
@@ -102,9 +103,9 @@ arrivals = st.fixed_dictionaries(
         "token_ids": prompts,
         "new_tokens": st.integers(1, 30),
         "scored": st.booleans(),
-        "namespace": st.sampled_from("ab"),
+        "namespace": st.sampled_from(["a", "b", "batch:a"]),
         "priority": st.integers(0, 1),
-        "owner": st.sampled_from("xyz"),
+        "owner": st.sampled_from([*"xyz", "batch:x"]),
     }
 )
 
@@ -147,6 +148,28 @@ def test_a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt():
     rig.step()
     long, short = rig.add(range(100, 600)), rig.add(range(10))
     assert rig.step() == {stream: 1, long: 21, short: 10}
+
+
+@pytest.mark.parametrize("room", [{"num_slots": 3}, {"budget": 250}])
+@pytest.mark.parametrize("is_priority_global", [False, True])
+def test_a_live_sequence_takes_a_batchs_room_and_has_its_steps_to_itself(room, is_priority_global):
+    rig = Rig(**room, is_priority_global=is_priority_global)
+    for start in range(6):
+        rig.add(range(start, start + 64), new_tokens=9, owner="batch:me", priority=-5)
+    assert sum(rig.step().values()) == 32 and not rig.scheduler.num_queued
+    live = rig.add(range(100, 164), new_tokens=2, owner="me", priority=5)
+    assert [rig.step() for _ in range(3)] == [{live: 32}, {live: 32}, {live: 1}]
+    rig.drain()
+    assert len(rig.ended) == 7
+
+
+def test_a_batch_evicts_no_live_prefix():
+    rig = Rig(cache=80)
+    rig.add([1] * 32)
+    for token_id in range(2, 9):
+        rig.add([token_id] * 32, owner="batch:me", namespace="batch:")
+        rig.drain()
+    assert (rig.cached([1] * 32), rig.cached([8] * 32, "batch:"), rig.cached([2] * 32, "batch:")) == (32, 32, 0)
 
 
 def test_choices_share_their_prompt_even_with_no_prefix_cache():

@@ -92,7 +92,7 @@ def test_base64_may_be_wrapped_unpadded_or_url_safe(data, is_url_safe, is_padded
         ({"type": "image_url", "image_url": {"url": 5}}, ".image_url", "must give its file"),
         ({"type": "image_url", "image_url": {"url": URI, "detail": "some"}}, ".image_url.detail", "'auto', 'low'"),
         ({"type": "input_audio", "image_url": URI}, ".type", "does not fit"),
-        ({"type": "input_image", "file_id": "file-1"}, ".file_id", "uploaded files"),
+        ({"type": "input_image", "file_id": "file-1"}, ".file_id", "files from /v1/files"),
         ({"type": "file", "file": {"file_data": URI}}, "", "parts other than"),
     ],
     ids=range(13),

@@ -30,9 +30,7 @@ def test_every_route_has_a_summary_of_its_own(operations):
 
 def test_every_route_describes_its_body_and_its_reply(operations):
     posts = {path: operation for (method, path), operation in operations.items() if method == "post"}
-    assert [path for path, operation in posts.items() if "requestBody" not in operation] == [
-        "/responses/{response_id}/cancel"
-    ]
+    assert all(("requestBody" in operation) != path.endswith("/cancel") for path, operation in posts.items())
     for route, operation in operations.items():
         assert all("$ref" in str(body) for body in operation.get("requestBody", {}).get("content", {}).values())
         assert all(reply["schema"] for reply in operation["responses"]["200"]["content"].values()), route

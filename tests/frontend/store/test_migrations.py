@@ -124,3 +124,10 @@ def test_an_old_sqlite_file_shrinks(tmp_path):
         for number in range(40):
             old.add(f"r{number}", f"r{number - 1}" if number else None, [said(f"in{number}", f"{number:04}" * 500)])
     assert len(on_disk(url)) > 8 * asyncio.run(start())
+
+
+def test_a_store_of_format_3_opens_whole(old, connection, url):
+    OldStore(connection, "3")
+    with closing(open_database(url, 0)) as database:
+        assert_whole(database, old)
+        assert database.batches.unended() == []

@@ -286,7 +286,7 @@ class ImageReference(Schema):
 def _read_image(given: object, param: str) -> Attachment:
     while isinstance(given, dict):
         if given.get("file_id"):
-            raise unsupported(f"{param}.file_id", "uploaded files")
+            raise unsupported(f"{param}.file_id", "files from /v1/files as images; send a URL or a data URI")
         given = given.get("image_url") or given.get("url") or given.get("b64_json")
     if not isinstance(given, str | Blob):
         raise RequestError(f"'{param}' must give its file as an upload, a URL, a data URI or base64.", param)

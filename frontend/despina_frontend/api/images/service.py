@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from despina_frontend.api.images.rewriting import Rewriting
 from despina_frontend.media import loader_of
-from despina_frontend.middleware.auth import current_owner
+from despina_frontend.middleware.auth import scheduled_owner
 from despina_frontend.triton.gateway import Gateway, gateway_of
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError
@@ -56,7 +56,7 @@ async def generate_images(
         await loader_of(http).load_files(request.attachments)
         if rewriting and language_model:
             await _validate(gateway, model, request, rewriting)
-            request.owner = current_owner.get()  # It travels inside the chat, where the gateway does not look.
+            request.owner = scheduled_owner()  # It travels inside the chat, where the gateway does not look.
             prompt_param = job.client_names.get("prompt", "prompt")
             chat = rewriting.chat_request(request, http.headers, prompt_param, "vision" in language_model.jobs)
             call = gateway.call(language_model, chat, model, stream=stream)

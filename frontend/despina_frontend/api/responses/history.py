@@ -3,8 +3,12 @@
 import asyncio
 from collections.abc import Iterable
 
+import msgspec
+
 from despina_frontend.api.responses.items import ITEM_ID, LocatedItem, stored_items, with_distinct_ids
 from despina_frontend.api.responses.schema import ResponseRequest
+from despina_frontend.api.responses.translation import Translation, translate
+from despina_frontend.api.schema import parse
 from despina_frontend.http.body import MAX_BODY_BYTES, MAX_BODY_WITH_FILES_BYTES, Body
 from despina_frontend.http.byte_budget import in_thread_if_large, spend
 from despina_frontend.media import MAX_FILES
@@ -51,6 +55,25 @@ async def load_items(store: Store, wanted: list[Entry]) -> list[Body | None]:
         return []
     spend(sum(entry.size + _ITEM_BYTES for entry in wanted))
     return await store.read(lambda database: database.items(wanted))
+
+
+def saved_request(fields: Body, translation: Translation) -> bytes:
+    """What `restore_request` needs beside the stored items. The salt stands for the API key, which is not stored."""
+    settings = {name: value for name, value in fields.items() if name != "input"}
+    return msgspec.json.encode([settings, translation.chat.cache_salt])
+
+
+async def restore_request(store: Store, owner: str, response_id: str, saved: bytes) -> Translation:
+    """The request of a stored response. It lacks any earlier turn that has been deleted since."""
+    settings, cache_salt = msgspec.json.decode(saved, type=tuple[Body, str])
+    body = parse(ResponseRequest, settings)
+    entries = await store.read(lambda database: database.conversation(owner, response_id, with_output=False))
+    if body.truncation == "auto":
+        entries = [entries[index] for index in await asyncio.to_thread(newest_that_fit, entries)]
+    items = [("input", item) for item in await load_items(store, entries) if item]
+    translation = await asyncio.to_thread(translate, body, {}, items)
+    translation.chat.cache_salt = cache_salt
+    return translation
 
 
 def history_gone(turn: Turn) -> RequestError:

@@ -1,11 +1,13 @@
 """The routes under /responses."""
 
+from dataclasses import replace
+
 import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from despina_frontend.api.openapi import describe
-from despina_frontend.api.responses.history import gather_items, load_items
+from despina_frontend.api.responses.history import gather_items, load_items, saved_request
 from despina_frontend.api.responses.items import without_fetched_images
 from despina_frontend.api.responses.schema import (
     DeletedResponse,
@@ -18,8 +20,8 @@ from despina_frontend.api.responses.schema import (
 )
 from despina_frontend.api.responses.service import ResponseService
 from despina_frontend.api.responses.translation import Translation, translate
-from despina_frontend.api.schema import parse, read_request
-from despina_frontend.http.body import Body
+from despina_frontend.api.schema import parse
+from despina_frontend.http.body import Body, read_body
 from despina_frontend.http.byte_budget import in_thread_if_large
 from despina_frontend.http.delivery import TYPED_EVENTS, Delivery
 from despina_frontend.middleware.auth import owner_of
@@ -98,9 +100,11 @@ async def list_input_items(request: Request, response_id: str) -> Response:
 
 
 async def _read(request: Request) -> tuple[Translation, Turn]:
-    body = await read_request(request, ResponseRequest, with_files=True)
+    raw = await read_body(request, with_files=True)
+    body = await in_thread_if_large(lambda: parse(ResponseRequest, raw))
     items, turn = await gather_items(_service_of(request).store, owner_of(request), body)
-    return await in_thread_if_large(lambda: translate(body, request.headers, items)), turn
+    translation = await in_thread_if_large(lambda: translate(body, request.headers, items))
+    return translation, replace(turn, request=saved_request(raw, translation)) if body.background else turn
 
 
 def _page(entries: list[Entry], query: ItemsQuery) -> tuple[list[Entry], bool]:

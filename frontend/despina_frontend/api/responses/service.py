@@ -3,24 +3,28 @@
 import asyncio
 import logging
 import math
+import time
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import suppress
 from contextvars import Context
 from typing import TYPE_CHECKING
 
-from despina_frontend.api.responses.history import history_gone
+from despina_frontend.api.responses.history import history_gone, restore_request
 from despina_frontend.api.responses.items import attach_fetched_images
 from despina_frontend.api.responses.stream import ResponseBuilder, last_event
 from despina_frontend.api.responses.translation import Translation
 from despina_frontend.http.body import Body
 from despina_frontend.http.byte_budget import hold_until_done
 from despina_frontend.media import FileLoader
+from despina_frontend.middleware.auth import current_owner
+from despina_frontend.middleware.limits import deadline
 from despina_frontend.store.records import CUT_OFF, Turn
 from despina_frontend.store.store import BUSY_SECONDS, Store, unavailable
 from despina_frontend.triton.calls import Call
 from despina_frontend.triton.gateway import Gateway
 from despina_wire.catalogue import ServedModel
-from despina_wire.errors import RequestError, failure
+from despina_wire.errors import RequestError, failure, logged_failure
 from despina_wire.events import Accepted, Failed, Scored
 
 if TYPE_CHECKING:
@@ -31,6 +35,11 @@ _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 1.0
 _AFTER_ANY_EVENT = 2**31 - 1
 """The number of a last event whose stream was lost with the frontend that wrote it."""
+_EVENTS_PER_START = 1 << 24
+"""The events after a restart are numbered from the next multiple, so they follow any that a client has seen."""
+_RESUME_SECONDS = 86400
+"""For so long after it was made, a response that was cut off waits for its model."""
+_MAX_RESUMED_AT_ONCE = 16
 _STOPPED = Failed(409, "The response was cancelled or deleted.")
 
 _log = logging.getLogger(__name__)
@@ -40,16 +49,26 @@ class ResponseRun:
     """One response in progress. A task of its own writes the events, and any number of clients follow them.
 
     The first event and the last are each stored before they can be read, so a client is told nothing that a crash
-    could take back.
+    could take back. A background response that loses its model is left in the store as running, for any frontend to
+    start again.
     """
 
     def __init__(
-        self, call: Call, translation: Translation, builder: ResponseBuilder, store: Store, turn: Turn
+        self,
+        call: Call,
+        translation: Translation,
+        builder: ResponseBuilder,
+        store: Store,
+        turn: Turn,
+        num_restarts: int = 0,
     ) -> None:
+        """`num_restarts` includes this start. With any, the response is stored already."""
         self.id = builder.id
         self.events: list[Body] = []
         self.failure: Failed | None = None
-        self.is_stored = False
+        self.is_stored = bool(num_restarts)
+        self._first_number = num_restarts * _EVENTS_PER_START
+        self._is_suspended = False
         self._call = call
         self._translation = translation
         self._builder = builder
@@ -63,32 +82,49 @@ class ResponseRun:
         self._call.close(_STOPPED)
 
     async def follow(self, start: int = 0) -> AsyncIterator[Body]:
-        """Raises the error of a request that was refused, and so has no events."""
+        """Raises the error of a request that was refused, and so has no events, or of one that will start again."""
+        start = max(0, start - self._first_number)
         while start < len(self.events) or not self._has_ended:
             if start < len(self.events):
                 yield self.events[start]
                 start += 1
             else:
                 await self._changed.wait()
-        if self.failure and not self.events:
+        if self.failure and (self._is_suspended or not self.events):
             raise RequestError.from_event(self.failure)
 
     async def _run(self) -> None:
         unwritten = None
         try:
             response = await self._generate()
+            if self.failure and await self._can_restart(self.failure):
+                message = f"{self.failure.message} The response will start again; retrieve it, or stream it again."
+                self.failure, self._is_suspended = Failed(self.failure.status, message, code=self.failure.code), True
+                await self._store.release(self.id)
+                return
             if self.is_stored:
                 try:
                     response = await self._store_result(response, retries_forever=self._translation.background)
                 except RequestError as error:
                     response = unwritten = self._fail(error.event)
             if self.events:
-                self._emit([last_event(response, len(self.events))])
+                self._emit([last_event(response, self._next_number)])
         finally:
             self._has_ended = True
             self._emit([])
         if unwritten:
             await self._store_result(unwritten, retries_forever=True)
+
+    @property
+    def _next_number(self) -> int:
+        return self._first_number + len(self.events)
+
+    async def _can_restart(self, cause: Failed) -> bool:
+        if not (self.is_stored and self._translation.background and _is_passing(cause, self._builder.response(""))):
+            return False
+        with suppress(RequestError):
+            return await self._store.read(lambda database: database.resumable.has(self.id))
+        return True
 
     async def _generate(self) -> Body:
         try:
@@ -108,7 +144,9 @@ class ResponseRun:
 
     async def _begin(self) -> None:
         response = self._builder.response("in_progress")
-        if self._translation.store:
+        if self.is_stored:
+            await self._store.write(lambda database: database.resumable.count_restart(self.id))
+        elif self._translation.store:
             if not await self._store.write(lambda database: database.begin(response, self._turn)):
                 raise history_gone(self._turn)
             self.is_stored = True
@@ -120,7 +158,8 @@ class ResponseRun:
         A store that is only locked is always waited for. Until it is written, the response counts as running.
         """
         owner = self._turn.owner
-        events = [*self.events, last_event(response, len(self.events))] if self._translation.background else []
+        has_stream = self._translation.background and self.events
+        events = [*self.events, last_event(response, self._next_number)] if has_stream else []
 
         def finish(database: "Database") -> Body | None:
             kept = response if database.end(owner, response, events) else database.response(owner, self.id)
@@ -141,7 +180,7 @@ class ResponseRun:
 
     def _emit(self, events: Iterable[Body]) -> None:
         for event in events:
-            self.events.append(event | {"sequence_number": len(self.events)})
+            self.events.append(event | {"sequence_number": self._next_number})
         self._changed.set()
         self._changed.clear()
 
@@ -153,11 +192,20 @@ class ResponseService:
         self._loader = loader
         self._runs: dict[str, ResponseRun] = {}
         self._watching: asyncio.Task[None] | None = None
+        self._resuming: asyncio.Task[None] | None = None
 
     @property
     def open_runs(self) -> int:
         """Including those that have ended, and are waiting for the store."""
         return len(self._runs)
+
+    def start_resuming(self, request_seconds: int) -> None:
+        """Take up the background responses that no frontend runs. Each has `request_seconds` anew, unless that is 0."""
+        self._resuming = asyncio.create_task(self.store.poll(lambda: self._resume_some(request_seconds)))
+
+    def stop_resuming(self) -> None:
+        if self._resuming:
+            self._resuming.cancel()
 
     async def create(self, translation: Translation, turn: Turn) -> AsyncGenerator[Body, None]:
         """A stream's events, or the one response that they fold into."""
@@ -195,16 +243,17 @@ class ResponseService:
         """Stream a background response again: live if this frontend runs it, and otherwise once it has ended."""
         response = _require_background(await self.get(owner, response_id), "streamed again", "stream")
         yield {}
-        if run := self._runs.get(response_id):
-            async for event in run.follow(start):
-                yield event
-            return
         while response["status"] == "in_progress":
+            if (run := self._runs.get(response_id)) and run.events:
+                async for event in run.follow(start):
+                    yield event
+                return
             await asyncio.sleep(_POLL_SECONDS)
             response = await self.get(owner, response_id)
         events = await self.store.read(lambda database: database.events(owner, response))
-        for event in events[start:] if events else _minimal_stream(response, start):
-            yield event
+        for event in events or _minimal_stream(response):
+            if event["sequence_number"] >= start:
+                yield event
 
     async def cancel(self, owner: str, response_id: str) -> Body:
         response = _require_background(await self.get(owner, response_id), "cancelled", None)
@@ -212,8 +261,7 @@ class ResponseService:
             run.stop()
             if not (await asyncio.wait([run.task], timeout=BUSY_SECONDS))[0]:
                 raise unavailable()
-        else:
-            await self.store.write(lambda database: database.end(owner, response | {"status": "cancelled"}, []))
+        await self.store.write(lambda database: database.end(owner, response | {"status": "cancelled"}, []))
         return await self.get(owner, response_id)
 
     async def delete(self, owner: str, response_id: str) -> None:
@@ -243,11 +291,55 @@ class ResponseService:
         )
         run = ResponseRun(call, translation, builder, self.store, turn)
         hold_until_done(run.task)
+        self._add(run)
+        return run
+
+    async def _resume_some(self, request_seconds: int) -> None:
+        ids = await self.store.read(lambda database: database.resumable.ids())
+        num_resumed = 0
+        for response_id in (each for each in ids if each not in self._runs):
+            # A task of its own, for a context of its own.
+            num_resumed += await asyncio.create_task(self._resume(response_id, request_seconds))
+            if num_resumed == _MAX_RESUMED_AT_ONCE:
+                return
+
+    async def _resume(self, response_id: str, request_seconds: int) -> bool:
+        """Returns whether it was this frontend's to take."""
+        if not (taken := await self.store.write(lambda database: database.resumable.take(response_id))):
+            return False
+        owner, saved, num_restarts = taken
+        current_owner.set(owner)
+        deadline.set(asyncio.get_running_loop().time() + request_seconds if request_seconds else None)
+        try:
+            response = await self.store.read(lambda database: database.response(owner, response_id))
+            if response:
+                await self._restart(owner, response, saved, num_restarts + 1)
+        finally:
+            if response_id not in self._runs:
+                await self.store.release(response_id)
+        return True
+
+    async def _restart(self, owner: str, response: Body, saved: bytes, num_restarts: int) -> None:
+        try:
+            translation = await restore_request(self.store, owner, response["id"], saved)
+            model = await self.prepare(translation)
+            await self._gateway.cancel_orphan(model.id, "chat", response["id"])
+            # The stages remember the ids that were cancelled.
+            call = self._gateway.call(model, translation.chat, call_id=uuid.uuid4().hex, stream=True)
+        except Exception as error:
+            if not _is_passing(cause := logged_failure(error), response):
+                failed = response | {"status": "failed", "error": {"code": "server_error", "message": cause.message}}
+                await self.store.write(lambda database: database.end(owner, failed, []))
+            return
+        builder = ResponseBuilder(translation, model.id)
+        builder.resume(response)
+        self._add(ResponseRun(call, translation, builder, self.store, Turn(owner, None, [], {}), num_restarts))
+
+    def _add(self, run: ResponseRun) -> None:
         self._runs[run.id] = run
         run.task.add_done_callback(lambda _: self._runs.pop(run.id))
         if self._watching is None or self._watching.done():
             self._watching = asyncio.create_task(self._watch(), context=Context())  # It serves no one request.
-        return run
 
     async def _watch(self) -> None:
         while self._runs:
@@ -262,11 +354,16 @@ class ResponseService:
                 stored[response_id].stop()
 
 
-def _minimal_stream(response: Body, start: int) -> list[Body]:
+def _is_passing(cause: Failed, response: Body) -> bool:
+    """Whether another try may get over it."""
+    return cause.status in (429, 503) and time.time() < response["created_at"] + _RESUME_SECONDS
+
+
+def _minimal_stream(response: Body) -> list[Body]:
     """For a response whose own events were never stored."""
     running = response | {"status": "in_progress", "error": None}
     created = {"type": "response.created", "sequence_number": 0, "response": running}
-    return [*([] if start else [created]), last_event(response, _AFTER_ANY_EVENT)]
+    return [created, last_event(response, _AFTER_ANY_EVENT)]
 
 
 def _require_background(response: Body, verb: str, param: str | None) -> Body:

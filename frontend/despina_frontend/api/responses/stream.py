@@ -241,6 +241,11 @@ class ResponseBuilder:
         blanks = dict.fromkeys(("completed_at", "error", "incomplete_details"))
         self._fields: Body = head | blanks | translation.settings
 
+    def resume(self, stored: Body) -> None:
+        """Be the response that was stored when it first began."""
+        self.id = stored["id"]
+        self._fields |= {name: stored[name] for name in ("id", "created_at", "model")}
+
     def response(self, status: str) -> Body:
         return self._fields | {"status": status, "output": list(self._output.items)}
 

@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from despina_frontend.store.backend import Backend
 from despina_wire.errors import SetupError
 
-VERSION = "3"
+VERSION = "4"
 VERSION_TABLE = "despina_version"
 
 

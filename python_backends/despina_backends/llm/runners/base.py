@@ -66,7 +66,7 @@ class Interruptible(Protocol):
     """A runner that can break off a pass."""
 
     def run_until_interrupted(self, chunks: Sequence[Chunk]) -> Sequence[LogitsRows] | None:
-        """As `run`, or None if it was interrupted. Then the chunks' own positions in the KV cache hold nothing of use."""
+        """As `run`, or None if it was interrupted. The chunks' own positions in the KV cache are then undefined."""
 
     def interrupt(self) -> None:
         """From any thread. It ends the `run_until_interrupted` that is under way, or else the next."""

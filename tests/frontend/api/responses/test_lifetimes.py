@@ -138,14 +138,33 @@ def test_a_deleted_turn_is_erased_at_once(url, pair):
 def test_kill_9_keeps_what_was_acknowledged_and_fails_what_was_cut_off(frontend, url, pair):
     with frontend("--store", url) as doomed:
         whole = doomed.client.responses.create(**SHORT)
-        cut = doomed.client.responses.create(**ENDLESS, background=True)
+        stream = doomed.client.responses.create(**ENDLESS, stream=True)
+        cut = next(stream).response
         responses = pair[0].client.responses
         assert responses.retrieve(cut.id).status == "in_progress"
         doomed.stop(signal.SIGKILL)
     wait_until(lambda: responses.retrieve(cut.id).status == "failed", 30)
     assert responses.retrieve(whole.id) == whole and responses.retrieve(cut.id).error.code == "server_error"
-    assert [event.type for event in responses.retrieve(cut.id, stream=True)] == ["response.created", "response.failed"]
     assert_the_work_stops(pair[0])
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_background_response_goes_on_at_another_frontend(frontend, url, pair, number):
+    responses = pair[0].client.responses
+    first = responses.create(**SHORT)
+    fields = ENDLESS | {"max_output_tokens": 40, "temperature": 0, "previous_response_id": first.id}
+    with frontend("--store", url) as doomed:
+        stream = doomed.client.responses.create(**fields, instructions="Be brief.", background=True, stream=True)
+        seen = [next(stream) for _ in range(5)]
+        doomed.stop(number)
+    made = seen[0].response
+    again = list(responses.retrieve(made.id, stream=True, starting_after=seen[-1].sequence_number))
+    ended, expected = responses.retrieve(made.id), responses.create(**fields, instructions="Be brief.")
+    assert (again[0].type, again[-1].response, ended.created_at) == ("response.created", ended, made.created_at)
+    assert (ended.output_text, ended.usage.input_tokens) == (expected.output_text, expected.usage.input_tokens)
+    assert ended.usage.output_tokens == 40 and len(responses.input_items.list(made.id).data) == 3
+    with connected(url) as connection:
+        assert not connection.scalar(sa.text("SELECT count(*) FROM despina_resumable"))
 
 
 def test_the_default_store_opens_on_first_use_and_keeps_a_failure_at_shutdown(frontend, tmp_path):
