@@ -88,7 +88,7 @@ def test_only_its_key_sees_a_file_or_a_batch(client):
         (CHAT, {"messages": user("Hi"), "max_tokens": 4, "temperature": 0}, lambda reply: reply["choices"]),
         ("/v1/completions", {"prompt": "Once", "temperature": 0}, lambda reply: reply["choices"]),
         ("/v1/responses", {"input": "Hi", "max_output_tokens": 4, "top_k": 1}, lambda r: r["output"][0]["content"]),
-        ("/v1/embeddings", {"input": "Cats purr."}, lambda reply: pytest.approx(reply["data"][0]["embedding"])),
+        ("/v1/embeddings", {"input": "Cats purr."}, lambda reply: reply["data"]),
     ],
 )
 def test_a_line_gets_the_answer_of_a_live_request(server, client, endpoint, body, essence):
