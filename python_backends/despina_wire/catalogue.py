@@ -25,6 +25,8 @@ class StageLoad(msgspec.Struct):
     """These two count sequences in a stage that has slots, and requests elsewhere."""
     outage: str = ""
     """Why it refuses work for now, although it is loaded."""
+    batch_requests: int = 0
+    """Those of `requests` that make way for live ones."""
 
 
 class ServedModel(msgspec.Struct):

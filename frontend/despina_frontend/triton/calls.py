@@ -9,10 +9,12 @@ from typing import Self
 import msgspec
 
 from despina_frontend.metrics import RETRIES, CallMetrics
+from despina_frontend.middleware.auth import in_batch
 from despina_frontend.middleware.limits import TIMED_OUT, deadline
 from despina_frontend.tracing import CallTrace
 from despina_frontend.triton.output_log import OutputLog
 from despina_frontend.triton.replicas import Replica, Target, leased
+from despina_wire.base import BATCH_PREFIX
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Accepted, Delta, Done, Event, Failed
@@ -179,7 +181,8 @@ class Call:
         """Run the call on one replica, and return why it failed. After a `Done`, the result is never read."""
         last = unavailable("Triton ended the reply early.").event
         self._held_back = []
-        replica.calls.update(model.ensemble for model in models)
+        counted = [BATCH_PREFIX * in_batch.get() + model.ensemble for model in models]
+        replica.calls.update(counted)
         try:
             async with leased(replica, models) as ensemble, replica.watching(models):
                 if not (self._is_spoken or models[1:]):
@@ -198,7 +201,7 @@ class Call:
             last = error.event
         finally:
             self._is_reading = False
-            replica.calls.subtract(model.ensemble for model in models)
+            replica.calls.subtract(counted)
         return last
 
     def _take(self, events: list[Event]) -> None:

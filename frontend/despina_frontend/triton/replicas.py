@@ -35,7 +35,7 @@ class Replica:
         self.catalogue = Catalogue([])
         self.is_up = False
         self.calls: Counter[str] = Counter()
-        """This frontend's open calls, by ensemble."""
+        """This frontend's open calls, by ensemble. Those of batches have `BATCH_PREFIX` before it."""
         self.calls_at_refresh: Counter[str] = Counter()
         """The same, when the catalogue was last fetched."""
         self._silent_since: float | None = None

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from despina_frontend.middleware.auth import in_batch
 from despina_frontend.triton.replicas import Replica, Target, not_ready
+from despina_wire.base import BATCH_PREFIX
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError
 from despina_wire.requests import ChatRequest, CompletionRequest
@@ -52,11 +54,13 @@ def holders_of(replicas: list[Replica], models: list[ServedModel]) -> list[Targe
 
 
 def _load_of(replica: Replica, models: list[ServedModel]) -> ReplicaLoad:
-    """What the replica last reported, plus what this frontend has sent it since."""
+    """What the replica last reported, plus what this frontend has sent it since. Only a batch sees a batch's load."""
     counts, is_full = [], False
     for model in models:
         own, at_refresh = replica.calls[model.ensemble], replica.calls_at_refresh[model.ensemble]
-        counts.append(own + max(0, sum(load.requests for load in model.loads) - at_refresh))
+        reported = sum(load.requests - load.batch_requests for load in model.loads)
+        batched = replica.calls[BATCH_PREFIX + model.ensemble] if in_batch.get() else 0
+        counts.append(own + max(0, reported - at_refresh) + batched)
         max_sequences = model.description.max_sequences if model.description else 0
         last = model.stages(is_spoken=False)[-1]
         has_queue = any(load.waiting for load in model.loads if load.stage == last)

@@ -162,7 +162,8 @@ class Engine(ABC, Generic[RequestT]):
         self._limit = FairLimit(max_jobs)
         self._open_jobs: set[Job] = set()
         self._live_jobs: set[Job] = set()
-        """Those that are not of a batch."""
+        self._batch_owned: set[Job] = set()
+        """Each open job is in one of these two."""
         self._live_ended_at = -math.inf
         self._pools: list[WorkerPool | FairExecutor] = []
         self._is_closed = False
@@ -178,6 +179,10 @@ class Engine(ABC, Generic[RequestT]):
     def stats(self) -> QueueStats:
         running = self._open_jobs.copy().intersection(self._running_jobs())
         return QueueStats(len(running), len(self._live_jobs.copy() - running))
+
+    @property
+    def num_batch_jobs(self) -> int:
+        return len(self._batch_owned)
 
     def outage(self) -> str:
         """Why it refuses work for now, as a sentence. That turns readiness off, and no restart would help."""
@@ -199,20 +204,21 @@ class Engine(ABC, Generic[RequestT]):
             self._limit.acquire(owner)
             job.on_end(partial(self._limit.release, owner))
         job.owner = owner
+        jobs = self._batch_owned if is_batch(owner) else self._live_jobs
+        jobs.add(job)
         self._open_jobs.add(job)
-        job.on_end(partial(self._forget, job))
-        if not is_batch(owner):
-            self._live_jobs.add(job)
+        job.on_end(partial(self._forget, job, jobs))
+        if self._batch_owned and jobs is self._live_jobs:
             self._interrupt_batches()
 
-    def _forget(self, job: Job) -> None:
-        self._open_jobs.remove(job)
-        if job in self._live_jobs:
+    def _forget(self, job: Job, jobs: set[Job]) -> None:
+        if jobs is self._live_jobs:
             self._live_ended_at = time.monotonic()
-            self._live_jobs.remove(job)
+        jobs.remove(job)
+        self._open_jobs.remove(job)
 
     def _interrupt_batches(self) -> None:
-        """A live job has been admitted. An engine that can break off a step of batch work does so now."""
+        """A live job has been admitted beside a batch's. An engine that can break off that one's step does so."""
 
     def _add_pool(self, pool: PoolT) -> PoolT:
         """`close` shuts pools down in the order of their adding, so add a pool before those that it feeds."""
@@ -314,7 +320,7 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
 
     def _pause_seconds(self) -> float:
         """How long the next step is put off, if it would be one of batch work while live requests are about."""
-        if len(self._open_jobs) == len(self._live_jobs) or self._has_live_work():
+        if not self.num_batch_jobs or self._has_live_work():
             return 0.0
         since = 0.0 if self._live_jobs else time.monotonic() - self._live_ended_at
         return max(0.0, _BATCH_PAUSE_SECONDS - since)

@@ -86,7 +86,7 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
         return self._scheduler.has_live_work
 
     def _interrupt_batches(self) -> None:
-        if self._interruptible and len(self._open_jobs) > len(self._live_jobs):
+        if self._interruptible:
             self._interruptible.interrupt()
 
     def _tick(self) -> None:

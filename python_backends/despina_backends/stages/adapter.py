@@ -62,6 +62,9 @@ class EngineStage(Stage, Generic[Options]):
     def unload(self) -> None:
         self.engine.close()
 
+    def _count_batch_requests(self) -> int:
+        return self.engine.num_batch_jobs
+
     def _parse(self, request: Packed) -> Any:
         if self.engine.request_type is not RawRequest:
             return request.decode(self.engine.request_type | DescribeRequest)

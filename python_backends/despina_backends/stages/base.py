@@ -162,7 +162,11 @@ class Stage(ABC):
             os._exit(0)
         self.cancellations.cancel_where(Reply.is_cancelled)
         self._probes.tick(self._is_executing)
-        self._reporter.report(StageLoad(self._name, len(self._open), *self.queue(), self.outage()))
+        load = StageLoad(self._name, len(self._open), *self.queue(), self.outage(), self._count_batch_requests())
+        self._reporter.report(load)
+
+    def _count_batch_requests(self) -> int:
+        return 0
 
     def _end(self, reply: Reply, events: list[Event]) -> None:
         self.cancellations.forget(reply, "" if reply.is_cancellation else reply.request_id)

@@ -1,6 +1,10 @@
 from collections import Counter
+from contextvars import Context
+from types import SimpleNamespace
 
-from despina_frontend.triton.routing import ReplicaLoad, prefix_key, rank_replicas
+from despina_frontend.middleware.auth import in_batch
+from despina_frontend.triton.routing import ReplicaLoad, _load_of, prefix_key, rank_replicas
+from despina_wire.catalogue import ServedModel, StageLoad
 from despina_wire.embedding import EmbeddingRequest
 from despina_wire.requests import ChatRequest, CompletionRequest, Message
 
@@ -44,3 +48,11 @@ def test_a_request_with_no_prefix_goes_to_the_idlest_that_has_its_model_loaded()
     assert rank_replicas([ReplicaLoad("a", 2), ReplicaLoad("b", 1, is_loaded=False), ReplicaLoad("c", 1)], b"") == list(
         "cba"
     )
+
+
+def test_only_a_batch_sees_the_load_of_a_batch():
+    loads = [StageLoad("generate", 43, 32, 0, batch_requests=40)]
+    model, calls = ServedModel("m", "chat", ["chat"], ["generate"], 0, loads=loads), Counter({"batch:chat": 40})
+    replica, batch = SimpleNamespace(address="a", calls=calls, calls_at_refresh=calls), Context()
+    batch.run(in_batch.set, True)
+    assert (_load_of(replica, [model]).requests, batch.run(_load_of, replica, [model]).requests) == (3, 43)

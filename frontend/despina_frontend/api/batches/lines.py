@@ -1,5 +1,6 @@
 """Read a batch's file as a stream of lines, and each line as a request."""
 
+import asyncio
 import codecs
 import hashlib
 import io
@@ -21,6 +22,8 @@ MAX_REQUESTS = 50_000
 _HEAD_LENGTH = 4096
 """How much of a line that cannot be parsed is searched for its `custom_id`."""
 _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.)*")')
+_LINES_AT_ONCE = 512
+"""Between two turns of the event loop."""
 _BLANKS = "\ufeff\x00\x1a \t"
 
 
@@ -63,6 +66,8 @@ async def read_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[Line]:
             elif whole.strip(_BLANKS):
                 yield Line(number, whole, False)
             number, start, is_too_long = number + 1, "", False
+            if not number % _LINES_AT_ONCE:
+                await asyncio.sleep(0)
         start += rest
         if is_too_long or len(start) > MAX_BODY_BYTES:
             start, is_too_long = start[:_HEAD_LENGTH], True
