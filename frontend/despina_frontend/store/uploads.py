@@ -1,6 +1,7 @@
 """The queries for the files of /files. A file's content is rows of chunks, so that none is ever in memory whole."""
 
 import time
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -79,7 +80,7 @@ class Uploads:
         return True
 
 
-def one_upload(owner: str, file_id: str) -> sa.Select[*tuple[object, ...]]:
+def one_upload(owner: str, file_id: str) -> sa.Select[*tuple[Any, ...]]:
     return sa.select(*_COLUMNS).where(has_id(uploads, file_id), _is_visible(owner))
 
 
