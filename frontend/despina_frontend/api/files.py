@@ -155,7 +155,7 @@ def page_response(found: list[Any], limit: int) -> Response:
 
 
 def file_not_found(param: str) -> RequestError:
-    return RequestError("No file has this id; it may have expired.", param, status=404, code="file_not_found")
+    return RequestError(f"'{param}' names no file; it may have expired.", param, status=404, code="file_not_found")
 
 
 async def _keep(store: Store, owner: str, sent: UploadFile, fields: FileForm) -> Upload:

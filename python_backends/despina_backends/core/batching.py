@@ -52,6 +52,10 @@ class _BatchState:
         del self.waiting[-count:], self.lengths[-count:]
         return taken
 
+    def put_back(self, taken: list[int]) -> None:
+        self.waiting += taken
+        self.lengths += [len(self.sequences[index]) for index in taken]
+
     def done(self, stage: str, unit: str) -> Done:
         num_tokens, work_ms = sum(map(len, self.sequences)), (time.monotonic() - self._started_at) * 1000
         usage = Usage(num_tokens, 0, 0, (self._started_at - self._queued_at) * 1000, work_ms, 0.0)
@@ -68,6 +72,8 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
     stage_name: str
     output_unit: str
     """These two name the stage and its outputs in a reply's `StageReport`."""
+    is_interruptible = False
+    """Whether `_interrupt_batches` ends `_run_until_interrupted`."""
 
     def __init__(self, run: Callable[[list[Tokens]], Outputs], batch_tokens: int, max_queued: int) -> None:
         """`run` returns a row for each sequence. `batch_tokens` bounds a batch, padding included."""
@@ -111,11 +117,20 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
         if state in self._queue:
             self._queue.remove(state)
 
+    def _run_until_interrupted(self, sequences: list[Tokens]) -> Outputs | None:
+        """For the work of /batches. None if it has made way for a live request."""
+        return self._run(sequences)
+
     def _step(self) -> None:
         batch = self._schedule()
         self._mark_running(batch)
+        run = self._run_until_interrupted if next(iter(batch)).is_batch else self._run
         try:
-            outputs = self._run([state.sequences[index] for state, taken in batch.items() for index in taken])
+            outputs = run([state.sequences[index] for state, taken in batch.items() for index in taken])
+            if outputs is None:
+                for state, taken in batch.items():
+                    state.put_back(taken)
+                return
             rows = iter(outputs)
             results = {state: self._events(state, {at: next(rows) for at in taken}) for state, taken in batch.items()}
         except Exception as error:
@@ -141,7 +156,8 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
         flow = self._clock.choose([state.flow for state in self._queue])
         states = sorted(self._queue, key=lambda state: state.flow != flow)
         states = [state for state in states if state.is_batch == states[0].is_batch]
-        num_tokens = self._batch_step_size(self._batch_tokens) if states[0].is_batch else self._batch_tokens
+        is_waited_out = states[0].is_batch and not self.is_interruptible
+        num_tokens = self._batch_step_size(self._batch_tokens) if is_waited_out else self._batch_tokens
         counts = plan_batch((state.lengths for state in states), num_tokens)
         batch = {state: state.take(count) for state, count in zip(states, counts, strict=True) if count}
         for state, taken in batch.items():

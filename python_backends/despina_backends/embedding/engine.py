@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 import numpy as np
+import onnxruntime
 from tokenizers import Tokenizer
 
 from despina_backends.core.batching import BatchingEngine, BatchInputs, Outputs, Tokens
@@ -11,7 +12,7 @@ from despina_backends.embedding.input_processor import EmbeddingInputProcessor, 
 from despina_backends.embedding.kind import EmbedOptions, embedder_spec
 from despina_backends.embedding.pairs import Sequence, read_apart
 from despina_backends.llm.tokenizer import read_tokenizer
-from despina_backends.runtime.cpu import CpuSession, find_cpu_graph
+from despina_backends.runtime.cpu import CpuSession, Interruption, find_cpu_graph
 from despina_backends.runtime.graph import Graph, open_graph
 from despina_backends.runtime.placement import Placement, place
 from despina_backends.runtime.spec import GraphSpec, read_shape
@@ -38,6 +39,7 @@ class PoolingEngine(BatchingEngine):
         self._in_fp32 = cache(lambda: CpuSession(find_cpu_graph(spec), spec.cpu, placement))
         context_length = min(self._shape.context_length, options.context_length)
         self._processor = EmbeddingInputProcessor(tokenizer, config.prompt, self._shape.vocab_size, context_length)
+        self._interruption, self.is_interruptible = Interruption(), isinstance(self._graph, CpuSession)
         self._load()
         batch_tokens = _CPU_BATCH_TOKENS if self._runs_on.device == "cpu" else _GPU_BATCH_TOKENS
         super().__init__(self._run_graph, options.batch_tokens or batch_tokens, options.max_queued)
@@ -59,12 +61,20 @@ class PoolingEngine(BatchingEngine):
             raise RequestError("This model takes no chat; give 'prompt' as a string.", "messages")
         return Tokenized(token_ids=self._processor.tokenize(request.prompt, request.add_special_tokens))
 
-    def _run_graph(self, texts: list[Tokens]) -> Outputs:
+    def _interrupt_batches(self) -> None:
+        if self.is_interruptible:
+            self._interruption.request()
+
+    def _run_until_interrupted(self, sequences: list[Tokens]) -> Outputs | None:
+        return self._interruption.run(partial(self._run_graph, sequences))
+
+    def _run_graph(self, texts: list[Tokens], options: onnxruntime.RunOptions | None = None) -> Outputs:
         size = len(texts)
         if self._graph.is_export:
             size = MAX_BATCH_SIDE if max(map(len, texts)) <= MAX_BATCH_SIDE else 1
         batches = (padded(texts[first : first + size], self._shape.pad_id) for first in range(0, len(texts), size))
-        vectors: Outputs = np.concatenate([rows for inputs in batches for rows in self._graph.run(inputs).values()])
+        results = (self._graph.run(inputs, options) for inputs in batches)
+        vectors: Outputs = np.concatenate([rows for outputs in results for rows in outputs.values()])
         if self._reruns:
             for index in np.flatnonzero(~np.isfinite(vectors).all(1)):
                 (vectors[index : index + 1],) = self._in_fp32().run(padded([texts[index]], self._shape.pad_id)).values()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnxruntime
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from despina_backends.runtime.kernels import find_kernels, share_cores
 from despina_backends.runtime.placement import Placement
 from despina_backends.runtime.spec import FORMAT, GRAPH_FILE, WEIGHTS_FILE, CpuSettings, GraphSpec
 from despina_wire.base import RunsOn
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,28 @@ class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
     def run_with_iobinding(self, *arguments: Any) -> None:
         self._share_cores()
         super().run_with_iobinding(*arguments)
+
+
+class Interruption:
+    """Lets another thread break off a run of a CPU graph, at its next operator."""
+
+    def __init__(self) -> None:
+        self._options = onnxruntime.RunOptions()
+        self._options.log_severity_level = 4  # It would warn of each.
+
+    def request(self) -> None:
+        """It ends the run that is under way, or else the next."""
+        self._options.terminate = True
+
+    def run(self, work: Callable[[onnxruntime.RunOptions], _Result]) -> _Result | None:
+        """None if it was broken off."""
+        try:
+            return work(self._options)
+        except Exception:
+            if not self._options.terminate:
+                raise
+        self._options.terminate = False
+        return None
 
 
 def read_weights(path: Path) -> mmap.mmap:

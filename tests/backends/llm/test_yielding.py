@@ -2,14 +2,18 @@
 
 import asyncio
 import threading
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import pytest
 
 from despina_backends.core.fairness import FairExecutor, FairLimit
+from despina_backends.embedding.engine import EmbeddingEngine
+from despina_backends.embedding.kind import EmbedOptions
 from despina_backends.llm.remote.slots import Slots
+from despina_wire.embedding import Embedded, EmbeddingRequest
 from despina_wire.errors import RequestError
 from support.engines import Run, running_engine
+from support.jobs import Call
 
 BATCH = "batch:me"
 
@@ -77,3 +81,22 @@ def scrambled(chunk):
     """A pass that is broken off has written some layers' keys. Wrong ones show that none of them is read."""
     fields = {name: getattr(chunk, name) for name in chunk.__dataclass_fields__}
     return fields | {"token_ids": [5] * len(chunk.token_ids)}
+
+
+def test_a_live_request_breaks_off_an_embedders_pass_and_changes_none_of_its_vectors(tiny_embedder, monkeypatch):
+    def vectors(call):
+        assert call.wait() is None
+        return {event.index: event.vector for event in call.events if isinstance(event, Embedded)}
+
+    def meet_a_live_request(sequences):
+        if len(outcomes) == 1:
+            live.append(Call(engine, EmbeddingRequest(input="Hi")))
+        outcomes.append(rows := run_pass(sequences))
+        return rows
+
+    texts, outcomes, live = ["a cat " * count for count in range(1, 9)], [], []
+    with closing(EmbeddingEngine(EmbedOptions(checkpoint=str(tiny_embedder("bert")[0]), batch_tokens=32))) as engine:
+        expected, run_pass = vectors(Call(engine, EmbeddingRequest(input=texts))), engine._run_until_interrupted
+        monkeypatch.setattr(engine, "_run_until_interrupted", meet_a_live_request)
+        assert vectors(Call(engine, EmbeddingRequest(input=texts, owner=BATCH))) == expected
+        assert len(vectors(live[0])) == 1 and [rows is None for rows in outcomes[:3]] == [False, True, False]

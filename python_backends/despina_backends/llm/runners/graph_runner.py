@@ -25,7 +25,7 @@ from despina_backends.llm.runners.base import Floats, Logits, MultimodalChunk, p
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.runners.pages import HostPageStore, HostStateStore
 from despina_backends.llm.runners.slots import HostSlotStore
-from despina_backends.runtime.cpu import CpuGraph, open_session, read_weights
+from despina_backends.runtime.cpu import CpuGraph, Interruption, open_session, read_weights
 
 Inputs = dict[str, NDArray[Any]]
 
@@ -69,8 +69,7 @@ class GraphRunner:
         self._sessions: dict[str | None, Any] = {None: self._open(graph.path)}
         if adapters:
             self._sessions |= dict.fromkeys(self._adapter_inputs, self._open(graph.folder / ADAPTED_GRAPH_FILE))
-        self._interruptible = onnxruntime.RunOptions()
-        self._interruptible.log_severity_level = 4  # It would warn of each interruption.
+        self._interruption = Interruption()
         self._binding = lru_cache(maxsize=64)(self._bind_kv_cache)
         self._has_positions, self._draft_path = tables.shape.has_mrope, graph.folder / DRAFT_GRAPH_FILE
 
@@ -84,17 +83,10 @@ class GraphRunner:
         return head
 
     def run_until_interrupted(self, chunks: Sequence[Chunk]) -> list[Logits] | None:
-        try:
-            return self.run(chunks, self._interruptible)
-        except Exception:
-            if not self._interruptible.terminate:
-                raise
-        self._interruptible.terminate = False
-        return None
+        return self._interruption.run(partial(self.run, chunks))
 
     def interrupt(self) -> None:
-        """ONNX Runtime looks at the flag before each operator."""
-        self._interruptible.terminate = True
+        self._interruption.request()
 
     def run(self, chunks: Sequence[Chunk], options: onnxruntime.RunOptions | None = None) -> list[Logits]:
         by_slot: dict[int, Logits] = {}

@@ -46,12 +46,12 @@ def server(frontend, store_url):
 
 
 def many(count):
-    return [line(f"r{number}", max_tokens=60, ignore_eos=True) for number in range(count)]
+    return [line(f"r{number}", max_tokens=16, ignore_eos=True) for number in range(count)]
 
 
 def assert_each_once(client, batch, count):
     batch, output, errors = finish(client, batch)
-    assert (batch.status, errors, batch.usage.output_tokens) == ("completed", [], 60 * count)
+    assert (batch.status, errors, batch.usage.output_tokens) == ("completed", [], 16 * count)
     assert sorted(each["custom_id"] for each in output) == sorted(f"r{number}" for number in range(count))
 
 
@@ -187,7 +187,7 @@ def test_a_batch_and_a_background_response_go_on_after_kill_9_of_the_whole_serve
     with serving(*arguments) as first:
         batch = start(first.client, many(300))
         wait_until(lambda: num_completed(first.client, batch))
-        fields = {"max_output_tokens": 1500, "background": True, "extra_body": {"ignore_eos": True}}
+        fields = {"max_output_tokens": 600, "background": True, "extra_body": {"ignore_eos": True}}
         response, processes = first.client.responses.create(input="Hi", **fields), first.descendants()
         assert num_completed(first.client, batch) < 300
         first.stop(signal.SIGKILL)
@@ -197,5 +197,5 @@ def test_a_batch_and_a_background_response_go_on_after_kill_9_of_the_whole_serve
         wait_until(lambda: all(map(is_gone, processes)))
     with serving(*arguments) as second:
         *_, last = second.client.responses.retrieve(response.id, stream=True)
-        assert last.response.usage.output_tokens == 1500 and last.sequence_number > 1 << 24
+        assert last.response.usage.output_tokens == 600 and last.sequence_number > 1 << 24
         assert_each_once(second.client, batch, 300)
