@@ -139,7 +139,9 @@ class Sender:
                 actions.append(partial(channel.write, earlier))
             earlier.events += response.events
             earlier.carry, earlier.is_last = response.carry, response.is_last
-        for action in [partial(self._add_peak_memory, measured), *actions] if measured else actions:
+        if measured:
+            actions.insert(0, partial(self._add_peak_memory, measured))
+        for action in actions:
             try:
                 action()
             except Exception:
