@@ -21,6 +21,7 @@ services:
       --checkpoint images=${DESPINA_IMAGES_MODEL:-SimianLuo/LCM_Dreamshaper_v7}
       ${DESPINA_ARGS:-}
     environment:
+      - DESPINA_ADMIN_KEY
       - HF_TOKEN
       - HF_ENDPOINT
       - HF_HUB_OFFLINE
@@ -63,6 +64,7 @@ services:
       --allow-host localhost ${DESPINA_FRONTEND_ARGS:-}
     environment:
       - DESPINA_API_KEY
+      - DESPINA_ADMIN_KEY
       - DESPINA_STORE
       - OTEL_EXPORTER_OTLP_ENDPOINT
       - OTEL_EXPORTER_OTLP_PROTOCOL

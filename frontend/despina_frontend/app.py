@@ -22,6 +22,7 @@ from despina_frontend.http.errors import handle_errors
 from despina_frontend.media import FileLoader
 from despina_frontend.middleware import Policy
 from despina_frontend.middleware.access_log import AccessLogMiddleware
+from despina_frontend.middleware.admin import AdminKeyMiddleware
 from despina_frontend.middleware.auth import ApiKeyMiddleware, OriginMiddleware, is_signed_request
 from despina_frontend.middleware.limits import DeadlineMiddleware, DrainMiddleware
 from despina_frontend.tracing import TracingMiddleware
@@ -61,7 +62,8 @@ def create_app(gateway: Gateway, service: ResponseService, loader: FileLoader, o
 def guarded(app: ASGIApp, policy: Policy, tracer: Tracer | None = None) -> ASGIApp:
     """From the inside out. These stand outside FastAPI, so that its answer to an exception passes them too."""
     app = DrainMiddleware(DeadlineMiddleware(app, policy.request_seconds) if policy.request_seconds else app, policy)
-    app = ApiKeyMiddleware(app, policy.api_keys, _is_public)
+    keyed = ApiKeyMiddleware(app, policy.api_keys, _is_public)
+    app = AdminKeyMiddleware(app, keyed, policy.admin_key) if policy.admin_key else keyed
     if policy.cors_origins:
         shown = ["x-request-id", "request-id", "retry-after", "x-should-retry", "content-disposition"]
         app = CORSMiddleware(app, policy.cors_origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)

@@ -15,6 +15,7 @@ import uvicorn
 from opentelemetry.trace import Tracer
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from despina_frontend.api import admin
 from despina_frontend.api.batches.client import BatchClient
 from despina_frontend.api.batches.service import BatchService
 from despina_frontend.api.images.outputs import Outputs
@@ -137,6 +138,8 @@ async def run_frontend(
     new_app = partial(create_app, gateway, responses, loader, Outputs(store, output_root))
     app = new_app()
     app.state.batches = batches = BatchService(store)
+    if policy.admin_key:
+        app.include_router(admin.router)
     config = uvicorn.Config(
         guarded(app, policy, tracer),
         http=partial(BoundedProtocol, idle=OrderedDict()),  # type: ignore[arg-type]

@@ -11,6 +11,8 @@ LEASE_SECONDS = 30.0
 """A lease that is not renewed for this long lapses, so a frontend that was killed holds nothing."""
 POLL_SECONDS = 1.0
 """How often a frontend asks for the catalogue."""
+NOTICE_SECONDS = 2.5 * POLL_SECONDS
+"""By then every frontend has heard of a change."""
 METRICS_QUERY = b'{"metrics":true}'
 """In place of a lease, it asks for the catalogue with its `metrics`."""
 LOAD_SOCKET_VARIABLE = "DESPINA_LOAD_SOCKET"
@@ -46,6 +48,8 @@ class ServedModel(msgspec.Struct):
     """Set if this is a LoRA adapter: the model that it changes."""
     alias: str = ""
     """Set by a frontend: the operator's other name for it, by which a request asked for it."""
+    former_ids: list[str] = []
+    """Those of the models whose place it has taken. They stand for it."""
     deaths: int = 0
     """When this grows, the requests that it had will never end."""
     loads: list[StageLoad] = []
@@ -100,6 +104,10 @@ class Catalogue(msgspec.Struct):
     """It finishes what it has, and wants no more."""
     metrics: str = ""
     """In Prometheus's text form, if they were asked for."""
+    retiring: list[ServedModel] = []
+    """Replaced or removed, they finish the requests that they have."""
+    changed: str = ""
+    """The id that the `Change` which was sent has changed. Empty until it is done."""
 
 
 def why_not_ready(catalogue: Catalogue) -> str:

@@ -9,6 +9,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina_wire import tensors
 from despina_wire.catalogue import METRICS_QUERY, Catalogue, Lease
+from despina_wire.changes import Change
 from despina_wire.errors import unavailable
 from despina_wire.events import Event, decode_events
 from despina_wire.logs import request_id as logged_id
@@ -47,7 +48,7 @@ class TritonClient:
             return False
         return True
 
-    async def catalogue(self, lease: Lease | None = None, *, with_metrics: bool = False) -> Catalogue:
+    async def catalogue(self, lease: Lease | Change | None = None, *, with_metrics: bool = False) -> Catalogue:
         asked = pack(lease) if lease else Packed(METRICS_QUERY if with_metrics else b"{}")
         try:
             response = await self.stub.ModelInfer(_packed_request(tensors.CONTROL_MODEL, "", asked), timeout=5)

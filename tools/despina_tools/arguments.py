@@ -8,12 +8,13 @@ from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from despina_backends.core.options import DEVICE_PATTERN, ENGINE_KEY_VARIABLE
+from despina_backends.core.options import DEVICE_PATTERN
 from despina_wire.errors import SetupError
 from despina_wire.packing import MODALITIES
 
 KEY_VARIABLE = "DESPINA_API_KEY"
 """Not OPENAI_API_KEY, which would then reach every server that someone measures."""
+ADMIN_KEY_VARIABLE = "DESPINA_ADMIN_KEY"
 
 
 class Parser(argparse.ArgumentParser):
@@ -159,8 +160,8 @@ def take_api_keys() -> list[str]:
         raise SetupError(f"{KEY_VARIABLE} cannot be used: {error}.") from None
 
 
-def take_engine_key() -> str:
+def take_key(variable: str) -> str:
     try:
-        return api_key(key) if (key := os.environ.pop(ENGINE_KEY_VARIABLE, "")) else ""
+        return api_key(key) if (key := os.environ.pop(variable, "")) else ""
     except argparse.ArgumentTypeError as error:
-        raise SetupError(f"{ENGINE_KEY_VARIABLE} cannot be used: {error}.") from None
+        raise SetupError(f"{variable} cannot be used: {error}.") from None

@@ -8,11 +8,12 @@ from typing import Any, get_args
 
 from msgspec.structs import asdict
 
-from despina_backends.core.options import Precision
+from despina_backends.core.options import ENGINE_KEY_VARIABLE, Precision
 from despina_backends.diffusion.kind import DiffusionOptions
 from despina_backends.llm.options import EngineOptions
 from despina_frontend.middleware import REQUEST_SECONDS
 from despina_tools.arguments import (
+    ADMIN_KEY_VARIABLE,
     Parser,
     adapters_by_modality,
     alias,
@@ -30,7 +31,7 @@ from despina_tools.arguments import (
     server_url,
     size,
     take_api_keys,
-    take_engine_key,
+    take_key,
     whole,
 )
 from despina_wire.errors import SetupError
@@ -61,7 +62,7 @@ _FRONTEND_FLAGS = (
 )
 _COMMON_FLAGS = (
     *("frontend_only", "triton_address", "triton_host", "triton_port"),
-    *("allow_host", "drain_seconds", "log_format", "log_prompts"),
+    *("admin_key", "allow_host", "drain_seconds", "log_format", "log_prompts"),
 )
 """Every flag that is in neither list is for the half that runs Triton."""
 
@@ -107,6 +108,7 @@ class Settings:
     """Each is HOST:PORT, where the host may stand for several Tritons."""
     status_port: int = 0
     api_key: list[str] = field(default_factory=list, repr=False)
+    admin_key: str = field(default="", repr=False)
     cors_origin: list[str] = field(default_factory=list)
     allow_host: list[str] = field(default_factory=list)
     """Names by which clients may call a server that takes no key."""
@@ -135,8 +137,10 @@ def read_settings(arguments: list[str], command: str = "despina serve", descript
     _check_mode(given)
     if "triton_only" not in given:  # These are secrets, which a command line would show to every user.
         given = {"api_key": take_api_keys(), "store": os.environ.pop("DESPINA_STORE", "") or None} | given
+    if given.setdefault("admin_key", take_key(ADMIN_KEY_VARIABLE)) in given.get("api_key", ()):
+        raise SetupError("The --admin-key is an API key too, so clients could change the server; choose another.")
     if "engine_url" in given:
-        given.setdefault("engine_key", take_engine_key())
+        given.setdefault("engine_key", take_key(ENGINE_KEY_VARIABLE))
     else:
         refuse(given, ["engine_key"], "without --engine-url")
     given["alias"] = _aliases(given.get("alias", []), given.get("served_model_name", []))
@@ -184,6 +188,9 @@ def _build_parser(command: str, description: str) -> Parser:
     operation = serve.add_argument_group("operation")
     operation.add_argument(
         "--api-key", action="append", type=api_key, metavar="KEY", help="require one (default: from DESPINA_API_KEY)"
+    )
+    operation.add_argument(
+        "--admin-key", type=api_key, metavar="KEY", help=f"for /admin/models (default: from {ADMIN_KEY_VARIABLE})"
     )
     operation.add_argument("--cors-origin", action="append", type=origin, metavar="ORIGIN", help="let its pages call")
     operation.add_argument(

@@ -14,6 +14,7 @@ class Policy:
     allowed_hosts: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)
     served_names: list[str] = field(default_factory=list)
+    admin_key: str = field(default="", repr=False)
     is_draining: bool = False
     open_requests: int = 0
     """Requests that began before a drain, which waits for them."""

@@ -43,7 +43,9 @@ class Aliases:
 
     def listed(self, models: list[ServedModel]) -> dict[str, str]:
         """Each name that is no pattern, with its target."""
-        return {name: models[0].id for name in self._served_names if models} | self._exact
+        successors = _successors(models)
+        exact = {name: successors.get(target, target) for name, target in self._exact.items()}
+        return successors | {name: models[0].id for name in self._served_names if models} | exact
 
     def unserved(self, models: list[ServedModel]) -> list[str]:
         """The targets that are no model's id."""
@@ -55,7 +57,14 @@ class Aliases:
             return target
         if name in _DEFAULT_NAMES or len(name) > _MAX_LENGTH or any(model.id == name for model in models):
             return ""
-        return next((target for pattern, target in self._patterns.items() if fnmatchcase(name, pattern)), "")
+        target = next((target for pattern, target in self._patterns.items() if fnmatchcase(name, pattern)), "")
+        return _successors(models).get(target, target)
+
+
+def _successors(models: list[ServedModel]) -> dict[str, str]:
+    """By the id of each model that was replaced, the one in its place. Another replica may still serve the first."""
+    former = {name: model.id for model in models if not model.parent for name in model.former_ids}
+    return {name: own for name, own in former.items() if all(model.id != name for model in models)}
 
 
 def stands_in_for_openai(name: str, model: ServedModel) -> bool:

@@ -13,7 +13,7 @@ from despina_frontend.middleware.auth import in_batch
 from despina_frontend.middleware.limits import TIMED_OUT, deadline
 from despina_frontend.tracing import CallTrace
 from despina_frontend.triton.output_log import OutputLog
-from despina_frontend.triton.replicas import Replica, Target, leased
+from despina_frontend.triton.replicas import Replica, Target, leased, removed
 from despina_wire.base import BATCH_PREFIX
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
@@ -45,7 +45,7 @@ class EventBuffer:
     def __init__(self) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._num_unread_tokens = 0
-        self._has_failed = False
+        self.has_failed = False
 
     @property
     def is_full(self) -> bool:
@@ -53,15 +53,15 @@ class EventBuffer:
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
-            if not self._has_failed:
-                self._has_failed = isinstance(event, Failed)
+            if not self.has_failed:
+                self.has_failed = isinstance(event, Failed)
                 self._num_unread_tokens += _num_tokens(event)
                 self._events.put_nowait(event)
 
     def drop(self) -> None:
         while not self._events.empty():
             self._events.get_nowait()
-        self._num_unread_tokens, self._has_failed = 0, False
+        self._num_unread_tokens, self.has_failed = 0, False
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         """A `Failed` event is raised."""
@@ -88,7 +88,9 @@ async def cancel_work(replica: Replica, models: list[ServedModel], call_id: str,
         with suppress(RequestError, TimeoutError):  # A Triton or a model that is down has no work to cancel.
             await asyncio.wait_for(replica.client.cancel(stage, call_id), _CANCEL_SECONDS)
 
-    alive = [own for model in models if (own := replica.record_of(model)) and own.state != "restarting"]
+    retiring = {(model.id, model.ensemble): model for model in replica.catalogue.retiring}
+    records = (retiring.get((model.id, model.ensemble)) or replica.record_of(model) for model in models)
+    alive = [own for own in records if own and own.state != "restarting"]
     await asyncio.gather(*(cancel(stage) for model in alive for stage in model.stages(is_spoken=is_spoken)))
 
 
@@ -164,7 +166,10 @@ class Call:
         last = Failed(499, "The request was cancelled.", code="cancelled")
         try:
             while self._untried:
-                last = await self._try(*self._untried.pop(0))
+                last = await self._try(*(target := self._untried.pop(0)))
+                if last.status == 503 and not self._was_accepted and (moved := await self._moved(*target)):
+                    self._untried.insert(0, moved)
+                    continue
                 if not self._can_retry(last):
                     break
                 log.warning("Trying another replica: %s", last.message)
@@ -177,6 +182,21 @@ class Call:
             if self._trace:
                 self._trace.fail(last)
 
+    async def _moved(self, replica: Replica, models: list[ServedModel]) -> Target | None:
+        """Where a call goes whose model was swapped before it began. Raises if that was removed."""
+        if not replica.is_serving or self._buffer.has_failed or self._closed.is_set():
+            return None
+        with suppress(RequestError):
+            await replica.refresh()
+        if not replica.is_serving:
+            return None
+        records = [replica.record_of(model) for model in models]
+        if (gone := [model for model, own in zip(models, records, strict=True) if not own]) and not self._untried:
+            raise removed(gone[0])
+        now = [own for own in records if own]
+        is_same = [model.ensemble for model in now] == [model.ensemble for model in models]
+        return None if gone or is_same or self._closed.is_set() else (replica, now)
+
     async def _try(self, replica: Replica, models: list[ServedModel]) -> Failed:
         """Run the call on one replica, and return why it failed. After a `Done`, the result is never read."""
         last = unavailable("Triton ended the reply early.").event
@@ -184,7 +204,7 @@ class Call:
         counted = [BATCH_PREFIX * in_batch.get() + model.ensemble for model in models]
         replica.calls.update(counted)
         try:
-            async with leased(replica, models) as ensemble, replica.watching(models):
+            async with leased(replica, models, has_parts=bool(self._uploads)) as ensemble, replica.watching(models):
                 if not (self._is_spoken or models[1:]):
                     ensemble = models[0].text_ensemble or ensemble
                 if self._uploads:

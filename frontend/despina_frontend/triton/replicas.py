@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from despina_wire.catalogue import LEASE_SECONDS, POLL_SECONDS, Catalogue, Lease, ServedModel, why_not_ready
+from despina_wire.changes import Change
 from despina_wire.client import TritonClient
 from despina_wire.errors import RequestError, unavailable
 from despina_wire.logs import log
@@ -45,13 +46,19 @@ class Replica:
     def is_serving(self) -> bool:
         return self.is_up and self.catalogue.has_started and not self.catalogue.is_draining
 
+    @property
+    def running_models(self) -> list[ServedModel]:
+        """All that may have open calls."""
+        return [*self.catalogue.models, *self.catalogue.retiring]
+
     def record_of(self, model: ServedModel) -> ServedModel | None:
-        """Its record of a model, or of an adapter's parent."""
-        own = next((each for each in self.catalogue.models if each.id == (model.parent or model.id)), None)
+        """Its record of a model, or of an adapter's parent, or of the model that has taken its place."""
+        name = model.parent or model.id
+        own = next((each for each in self.catalogue.models if each.id == name or name in each.former_ids), None)
         lacks_adapter = own and model.parent and not (own.description and model.id in own.description.adapters)
         return None if lacks_adapter else own
 
-    async def refresh(self, lease: Lease | None = None, *, with_metrics: bool = False) -> Catalogue:
+    async def refresh(self, lease: Lease | Change | None = None, *, with_metrics: bool = False) -> Catalogue:
         """Fetch the catalogue. While Triton itself is live, this waits for a control model that is restarting."""
         began = time.monotonic()
         while True:
@@ -64,7 +71,7 @@ class Replica:
                     raise
             await asyncio.sleep(0.1)
         self.catalogue, self.is_up, self._silent_since, self.calls_at_refresh = answer, True, None, +self.calls
-        deaths = {model.ensemble: model.deaths for model in answer.models}
+        deaths = {model.ensemble: model.deaths for model in self.running_models}
         for watchdog, before in list(self._watchdogs.items()):
             if any(deaths.get(name, 0) > count for name, count in before.items()):
                 self._fire(watchdog)
@@ -76,7 +83,7 @@ class Replica:
     async def watching(self, models: list[ServedModel]) -> AsyncIterator[None]:
         """Fail the enclosed call if a stage of these models dies, since Triton would leave it open forever."""
         names = [model.ensemble for model in models]
-        before = {model.ensemble: model.deaths for model in self.catalogue.models if model.ensemble in names}
+        before = {model.ensemble: model.deaths for model in self.running_models if model.ensemble in names}
         try:
             async with asyncio.timeout(None) as watchdog:
                 self._watchdogs[watchdog] = before
@@ -85,7 +92,7 @@ class Replica:
                 finally:
                     self._watchdogs.pop(watchdog, None)
         except TimeoutError:
-            dead = [model for model in self.catalogue.models if model.deaths > before.get(model.ensemble, model.deaths)]
+            dead = [model for model in self.running_models if model.deaths > before.get(model.ensemble, model.deaths)]
             cause = f"A stage of the model '{dead[0].id}' died" if dead else "Triton stopped answering"
             raise unavailable(f"{cause} during the request.") from None
 
@@ -114,10 +121,17 @@ def not_ready(replicas: list[Replica]) -> RequestError:
     return unavailable(next(filter(None, causes), "Triton is not ready."))
 
 
+def removed(model: ServedModel) -> RequestError:
+    return RequestError(f"The model '{model.id}' has been removed.", "model", status=404, code="model_not_found")
+
+
 @asynccontextmanager
-async def leased(replica: Replica, models: list[ServedModel]) -> AsyncIterator[str]:
-    """Have the supervisor load the models and keep them loaded. Yields the ensemble that passes through them all."""
-    if len(models) == 1 and models[0].state == "loaded" and not replica.catalogue.may_unload:
+async def leased(replica: Replica, models: list[ServedModel], *, has_parts: bool = False) -> AsyncIterator[str]:
+    """Have the supervisor load the models and keep them loaded. Yields the ensemble that passes through them all.
+
+    A call that `has_parts` leaves its model idle between them, so only a lease keeps a swap from parting them.
+    """
+    if len(models) == 1 and models[0].state == "loaded" and not (replica.catalogue.may_unload or has_parts):
         yield models[0].ensemble
         return
     lease = Lease(uuid.uuid4().hex, [model.ensemble for model in models])

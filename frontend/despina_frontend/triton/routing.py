@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from despina_frontend.middleware.auth import in_batch
-from despina_frontend.triton.replicas import Replica, Target, not_ready
+from despina_frontend.triton.replicas import Replica, Target, not_ready, removed
 from despina_wire.base import BATCH_PREFIX
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError
@@ -36,6 +36,8 @@ def route(replicas: list[Replica], models: list[ServedModel], request: msgspec.S
     if not holders and all(holders_of(replicas, [model]) for model in models):
         names = " and ".join(f"'{model.id}'" for model in models)
         raise RequestError(f"This request passes through {names}, and no one Triton serves them all.", "model")
+    if not holders and replicas and all(replica.is_serving for replica in replicas):
+        raise removed(next(model for model in models if not holders_of(replicas, [model])))
     serving = {replica.address: (replica, own) for replica, own in holders if replica.is_serving}
     if not serving:
         raise not_ready([replica for replica, _ in holders])

@@ -10,6 +10,7 @@ from despina_backends.core.engine import QueueStats, RequestT, StateT, StepEngin
 from despina_backends.llm.block_pool import PageStore
 from despina_backends.llm.draft_model import DraftModel
 from despina_backends.llm.kv_cache import KVBudget, KVCache
+from despina_backends.llm.lora import AdapterHost
 from despina_backends.llm.options import STEP_TOKENS, EngineOptions
 from despina_backends.llm.runners.base import Interruptible, LogitsRows, Runner
 from despina_backends.llm.runners.chunk import Chunk
@@ -32,6 +33,8 @@ class EngineSetup:
     """The KV cache's just now, given the bytes that it has, and those that its sequences need."""
     context_length: int
     draft_model: DraftModel | None = None
+    adapter_host: AdapterHost | None = None
+    """If the runner can take adapters while it runs."""
 
 
 class DecoderEngine(StepEngine[RequestT, StateT]):

@@ -1,13 +1,26 @@
 """The LLM engine: checks a task, compiles its grammar, and turns its sequences' logits into events."""
 
+import dataclasses
+import threading
+import uuid
 from collections.abc import Callable, Iterable
 from functools import partial
+
+from msgspec.structs import replace
 
 from despina_backends.core.engine import Job
 from despina_backends.core.fairness import FairExecutor
 from despina_backends.llm.batching import DecoderEngine, EngineSetup, Result
 from despina_backends.llm.block_pool import PageStore
-from despina_backends.llm.lora import adapter_paths, default_adapter, default_adapters, find_adapter
+from despina_backends.llm.lora import (
+    AdapterHost,
+    LoraAdapter,
+    adapter_paths,
+    default_adapter,
+    default_adapters,
+    find_adapter,
+    read_adapter,
+)
 from despina_backends.llm.models.config import TextModel
 from despina_backends.llm.options import EngineOptions
 from despina_backends.llm.parsers.reply_format import ReplyFormat
@@ -19,7 +32,7 @@ from despina_backends.llm.scheduler import Sequence
 from despina_backends.llm.structured_output import GrammarCompiler, constraining_format
 from despina_backends.llm.task import Task, check_task, check_tiles
 from despina_wire.base import RunsOn
-from despina_wire.errors import logged_failure
+from despina_wire.errors import RequestError, SetupError, logged_failure
 from despina_wire.events import Described, Done, Event, Failed
 
 _BUNDLED_EVENTS = 256
@@ -44,6 +57,12 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         self._model = model
         self._adapter_paths = adapter_paths(options.lora)
         self._default_adapters = default_adapters(options.default_mm_loras, self._adapter_paths)
+        self._adapter_keys = {name: name for name in self._adapter_paths}
+        """What the runner and the prefix cache call each. New weights get a new key, and so share no prefix."""
+        self._retired_keys: list[str] = []
+        """Their weights stay until the requests that took them have ended."""
+        self._adapters_lock = threading.Lock()
+        """Held from taking a key until its request is on its way to the loop."""
         # With no prefix cache, nothing of a request outlives it.
         self._history = None if options.prefix_cache_mb == 0 else ReplyHistory()
         self._limits = RequestLimits(
@@ -64,10 +83,11 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         check_task(task, self._runner.vocab_size, self._limits.context_length)
         check_tiles(task, self._runner.embedding_width)
         constrained = constraining_format(task)
-        adapter = self._adapter_for(task)
-        state = self._state_type(task)(task, self._model, self._limits, adapter, self._history or ReplyHistory())
-        self._admit(job, task.sampling.owner)
-        self._attach(state, job)
+        with self._adapters_lock:
+            adapter = self._adapter_for(task)
+            state = self._state_type(task)(task, self._model, self._limits, adapter, self._history or ReplyHistory())
+            self._admit(job, task.sampling.owner)
+            self._attach(state, job)
         if constrained:
             self._compilers.submit(job.owner, partial(self._compile, state, constrained, job))
         else:
@@ -75,9 +95,47 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
 
     def _adapter_for(self, task: Task) -> LoraRequest | None:
         if lora := task.sampling.lora:
-            return find_adapter(self._adapter_paths, [lora.name, *lora.other_names]), lora.scale
+            return self._adapter_keys[find_adapter(self._adapter_paths, [lora.name, *lora.other_names])], lora.scale
         name = default_adapter(self._default_adapters, task.modalities)
-        return (name, 1.0) if name else None
+        return (self._adapter_keys[name], 1.0) if name else None
+
+    def change_adapter(self, name: str, path: str, job: Job) -> None:
+        """Add or replace it, or with no path remove it. Open requests keep the weights that they began with."""
+        if not (host := self._setup.adapter_host):
+            raise RequestError(f"'{self._runner.name}' takes no adapters while it runs.", status=501)
+        if not path and name in self._default_adapters.values():
+            raise RequestError(f"'{name}' is a default adapter, which can be swapped and not removed.")
+
+        def read() -> None:
+            try:
+                adapter = dataclasses.replace(read_adapter(name, path), name=uuid.uuid4().hex) if path else None
+                self._inbox.put(lambda: job.emit([self._put_adapter(host, name, path, adapter)]))
+            except Exception as error:
+                job.emit([_adapter_failure(error)])
+
+        self._compilers.submit("", read)
+
+    def _put_adapter(self, host: AdapterHost, name: str, path: str, adapter: LoraAdapter | None) -> Event:
+        if adapter:
+            try:
+                host.add_adapter(adapter)
+            except Exception as error:
+                failed = _adapter_failure(error)
+                return replace(failed, message=failed.message.replace(adapter.name, name))
+        with self._adapters_lock:
+            if (old := self._adapter_keys.pop(name, None)) is not None:
+                self._inbox.put(partial(self._retired_keys.append, old))  # Behind every request that has it.
+                del self._adapter_paths[name]
+            if adapter:
+                self._adapter_keys[name], self._adapter_paths[name] = adapter.name, path
+        return Done()
+
+    def _tick(self) -> None:
+        super()._tick()
+        if self._retired_keys and (host := self._setup.adapter_host):
+            for key in set(self._retired_keys) - {state.adapter[0] for state in self._jobs if state.adapter}:
+                self._retired_keys.remove(key)
+                host.remove_adapter(key)
 
     def _state_type(self, task: Task) -> NewState:
         return RequestState
@@ -122,3 +180,7 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         self._held_events.pop(state, None)
         for sequence in state.unfinished.keys() & self._state_of.keys():
             self._release(sequence)
+
+
+def _adapter_failure(error: Exception) -> Failed:
+    return Failed(400, str(error)) if isinstance(error, SetupError) else logged_failure(error)

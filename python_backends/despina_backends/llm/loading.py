@@ -1,5 +1,6 @@
 """Choose a runner for a checkpoint, measure what its passes cost, and start an engine on it."""
 
+import dataclasses
 import time
 from bisect import bisect_right
 
@@ -13,7 +14,7 @@ from despina_backends.llm.batching import EngineSetup
 from despina_backends.llm.draft_model import DraftModel
 from despina_backends.llm.engine import LLMEngine
 from despina_backends.llm.kv_cache import KVBudget, KVCache
-from despina_backends.llm.lora import read_adapters
+from despina_backends.llm.lora import AdapterHost, read_adapters
 from despina_backends.llm.memory import host_budget, most_kv_bytes
 from despina_backends.llm.models.config import TextModel, choose_context_length
 from despina_backends.llm.models.families import expert_share
@@ -64,20 +65,26 @@ def graph_runner(graph: CpuGraph, options: EngineOptions) -> GraphRunner:
     return GraphRunner(graph, tables, layout, options.threads or usable_cores(), read_adapters(options.lora))
 
 
-def load_runner(checkpoint: Checkpoint, options: EngineOptions, placement: Placement | None = None) -> Runner:
+def load_runner(checkpoint: Checkpoint, options: EngineOptions) -> Runner:
+    return _host_runner(checkpoint, options, None)[0]
+
+
+def _host_runner(
+    checkpoint: Checkpoint, options: EngineOptions, placement: Placement | None
+) -> tuple[Runner, AdapterHost]:
     """For the CPU. The placement's notes learn why a model runs in torch, and how."""
     if graph := find_graph(checkpoint, options.precision):
-        return graph_runner(graph, options)
+        return (own := graph_runner(graph, options)), own
     from despina_backends.llm.runners.torch_runner import load_torch_runner
 
     precision, _ = torch_precision(checkpoint, options.precision)
     context = choose_context_length(options.context_length, checkpoint.context_length())
-    runner, notes = load_torch_runner(
+    runner, lora_hooks, notes = load_torch_runner(
         checkpoint, options, context, lambda shapes, _: host_slots(shapes, context, options, precision)
     )
     if placement:
         placement.notes += notes
-    return runner
+    return runner, lora_hooks
 
 
 def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine) -> LLMEngine:
@@ -91,11 +98,11 @@ def load_engine(options: EngineOptions, engine_type: type[LLMEngine] = LLMEngine
         loader = DeviceLoader(checkpoint, options, placement)
         loaded = loader.load()
         runner, options = loaded.runner, loader.options
-        setup = device_setup(runner, loaded.budget)
+        setup = dataclasses.replace(device_setup(runner, loaded.budget), adapter_host=loaded.adapter_host)
     else:
-        runner = load_runner(checkpoint, options, placement)
+        runner, adapter_host = _host_runner(checkpoint, options, placement)
         options = replace(options, step_tokens=options.step_tokens or _host_step_tokens(checkpoint))
-        setup = host_setup(runner, draft, options)
+        setup = dataclasses.replace(host_setup(runner, draft, options), adapter_host=adapter_host)
     return engine_type(runner, model, options, setup, [placement.report("generate", runner.name, runner.precision)])
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors
@@ -38,13 +38,21 @@ class LoraAdapter:
                 raise SetupError(f"The adapter '{self.name}' does not fit this model at {module}.")
 
 
+class AdapterHost(Protocol):
+    """What holds adapters' weights for a runner. It is changed only between two passes."""
+
+    def add_adapter(self, adapter: LoraAdapter) -> None: ...
+
+    def remove_adapter(self, name: str) -> None: ...
+
+
 def adapter_paths(listing: str) -> dict[str, str]:
     """By name, from one NAME=PATH on each line."""
     return dict(line.split("=", 1) for line in listing.splitlines())
 
 
 def read_adapters(listing: str) -> list[LoraAdapter]:
-    return [_read(name, path) for name, path in adapter_paths(listing).items()]
+    return [read_adapter(name, path) for name, path in adapter_paths(listing).items()]
 
 
 def find_adapter(paths: dict[str, str], wanted: Iterable[str]) -> str:
@@ -81,7 +89,7 @@ def default_adapter(defaults: dict[str, str], modalities: Iterable[str]) -> str:
     return next(iter(chosen.values()), "")
 
 
-def _read(name: str, path: str) -> LoraAdapter:
+def read_adapter(name: str, path: str) -> LoraAdapter:
     folder = reachable(path)
     config = Checkpoint(folder).read("adapter_config.json") if folder.is_dir() else {}
     if config.get("peft_type") != "LORA":

@@ -91,7 +91,7 @@ class RequestState:
         self._task = task
         self._model = replace(model, eos_ids=model.eos_ids.union(task.end_ids)) if task.end_ids else model
         self._limits = limits
-        self._adapter = adapter
+        self.adapter = adapter
         self.grammar: RequestGrammar | None = None
         """Set before the first step, if the reply has a grammar."""
         self._sampling = model.with_defaults(task.sampling)
@@ -196,7 +196,7 @@ class RequestState:
         token_ids = self._multimodal.cache_ids if self._multimodal else self._prompt_ids(index)
         logits_from = 0 if self._scores_prompt(index) else len(token_ids) - 1
         namespace, sampling = self._namespace(index, len(token_ids)), self._sampling
-        sequence = Sequence(list(token_ids), logits_from, namespace, sampling.priority, self._adapter, sampling.owner)
+        sequence = Sequence(list(token_ids), logits_from, namespace, sampling.priority, self.adapter, sampling.owner)
         if self._multimodal and self._model.reads_images_whole:
             sequence.unbroken = self._multimodal.spans
         return sequence
@@ -221,7 +221,7 @@ class RequestState:
     def _namespace(self, index: int, num_tokens: int) -> str:
         """All that cached keys and values depend on beside the tokens, and the request's salt."""
         mark = BATCH_PREFIX * is_batch(self._sampling.owner)
-        return mark + repr((self._sampling.cache_salt, self._adapter, self._rope_length(index, num_tokens)))
+        return mark + repr((self._sampling.cache_salt, self.adapter, self._rope_length(index, num_tokens)))
 
     def _rope_length(self, index: int, num_tokens: int) -> int:
         rope = self._model.rope

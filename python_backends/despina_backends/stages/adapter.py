@@ -26,6 +26,9 @@ class EngineStage(Stage, Generic[Options]):
     follows_answer = False
     """Whether it is a later stage of a model whose `generate` answers `describe`. It adds its part to that event."""
 
+    own_requests: Any = DescribeRequest
+    """The records that it takes besides its engine's."""
+
     def load(self, parameters: dict[str, str]) -> None:
         self.engine = self.load_engine(read_options(parameters, self.options_type))
 
@@ -67,7 +70,7 @@ class EngineStage(Stage, Generic[Options]):
 
     def _parse(self, request: Packed) -> Any:
         if self.engine.request_type is not RawRequest:
-            return request.decode(self.engine.request_type | DescribeRequest)
+            return request.decode(self.engine.request_type | self.own_requests)
         raw = RawRequest.peek(request)
         return request.decode(DescribeRequest) if raw.kind == "describe" else raw
 

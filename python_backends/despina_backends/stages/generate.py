@@ -1,5 +1,6 @@
 """The stage that runs a language model, and marks its events for a later stage that speaks or draws them."""
 
+import os
 import uuid
 from typing import Any
 
@@ -13,13 +14,17 @@ from despina_backends.llm.task import Task
 from despina_backends.omni.thinker import ThinkerEngine
 from despina_backends.stages.adapter import EngineStage
 from despina_backends.stages.base import Reply
+from despina_wire.changes import STAGE_SECRET_VARIABLE, AdapterChange, is_secret
+from despina_wire.errors import RequestError
 from despina_wire.events import Delta, Done, Event
 from despina_wire.images import PromptRewrite, RewriteResult
+from despina_wire.requests import DescribeRequest
 from despina_wire.tts import SpokenReply
 
 
 class GenerateStage(EngineStage[EngineOptions]):
     options_type = EngineOptions
+    own_requests = DescribeRequest | AdapterChange
 
     @staticmethod
     def load_engine(options: EngineOptions) -> Engine[Any]:
@@ -41,6 +46,16 @@ class GenerateStage(EngineStage[EngineOptions]):
 
     def peak_memory_bytes(self) -> int:
         return 0 if self._is_remote else super().peak_memory_bytes()
+
+    def submit(self, request: Any, reply: Reply, num_bytes: int = 0) -> None:
+        if not isinstance(request, AdapterChange):
+            super().submit(request, reply, num_bytes)
+        elif not is_secret(request.secret, os.environ.get(STAGE_SECRET_VARIABLE, "")):
+            raise RequestError("Adapters are changed through /admin/models.", status=403, code="forbidden")
+        elif isinstance(self.engine, LLMEngine):
+            self.engine.change_adapter(request.name, request.path, Job(reply))
+        else:
+            raise RequestError("This engine takes no adapters while it runs.", status=501)
 
     def new_job(self, request: Task, reply: Reply, num_bytes: int) -> Job:
         if request.brief:

@@ -105,7 +105,7 @@ def test_sighup_to_every_process_loses_no_request(triton):
         before = triton.descendants()
         for process in (triton.process, *before):
             process.send_signal(signal.SIGHUP)
-        wait_until(lambda: "SIGHUP changes nothing" in triton.log)
+        wait_until(lambda: "has been read again" in triton.log)
         assert triton.chat().status_code == 200 and all(next(stream).choices for _ in range(500))
     assert triton.descendants() == before and triton.status() == 200
 

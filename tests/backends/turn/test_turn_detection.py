@@ -11,8 +11,8 @@ from despina_backends.turn.engine import TurnEngine
 from despina_backends.turn.kind import SMART_TURN_FILE, TURN_DETECTION, DetectTurnOptions
 from despina_backends.turn.models import SileroVad, SmartTurn
 from despina_tools.settings import Settings
+from despina_tools.supervisor.command_line import adapt_repository
 from despina_tools.supervisor.repository import Repository, default_repository
-from despina_tools.supervisor.supervisor import adapt_repository
 from despina_wire.errors import RequestError
 from despina_wire.packing import Blob
 from despina_wire.turn import END_OF_TURN_SAMPLES, FRAME_SAMPLES, EndOfTurnRequest, VadRequest

@@ -7,9 +7,9 @@ from google.protobuf import text_format
 
 from despina_backends import registry
 from despina_tools.settings import read_settings
+from despina_tools.supervisor.command_line import adapt_repository
 from despina_tools.supervisor.ensembles import chain, stage_config, with_probes
 from despina_tools.supervisor.repository import Repository
-from despina_tools.supervisor.supervisor import adapt_repository
 from despina_wire.errors import SetupError
 from support.media import data_uri, quarters, saved
 from support.servers import ROOT, serving, user

@@ -10,8 +10,9 @@ import tritonclient.grpc as triton
 
 from despina_backends import registry
 from despina_tools.settings import Settings
+from despina_tools.supervisor.blueprints import Blueprint
+from despina_tools.supervisor.command_line import adapt_repository
 from despina_tools.supervisor.repository import Repository, default_repository
-from despina_tools.supervisor.supervisor import adapt_repository
 from despina_wire.errors import SetupError
 from support.plain_models import TENSORS, multiplied, write_model, write_multiplier, write_twice
 from support.servers import free_port, serving, wait_until
@@ -44,6 +45,14 @@ def test_a_model_is_ours_by_its_tensors_and_not_by_its_name_or_parameters(tmp_pa
 def test_an_ensemble_over_our_stages_is_told_what_it_lacks(folder):
     write_twice(folder, "mine", "generate")
     assert "its step 'generate' is one of Despina's" in adapted(folder).plain_models["mine"].fault
+
+
+def test_a_name_that_a_plain_model_has_had_is_never_written_to(tmp_path):
+    write_multiplier(tmp_path, "generate", 2)
+    live = adapted(tmp_path)
+    live.reserve_names({})
+    ensemble = Blueprint.of(Repository(default_repository()), "chat").add_to(live, "chat")
+    assert live.entries[ensemble].steps == ["prompt--v2", "generate--v2"]
 
 
 def test_a_folder_with_no_model_is_refused(tmp_path):

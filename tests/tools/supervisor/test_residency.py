@@ -23,7 +23,7 @@ def with_room_for_one(size=1, budget=1):
     loader = AsyncMock(resident_bytes=lambda names: size * len(names), process_ids=lambda _: [])
     loader.describe.return_value = Described(0, "graph", "fp32")
     store = Mock(models=models, prepare=AsyncMock(return_value=size), work_bytes=lambda _: 0, load_bytes=lambda _: size)
-    store.gpus.return_value = {}
+    store.gpus.return_value, store.retired = {}, set()
     return residency.Residency(loader, store, budget), loader, *models.values()
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from despina_backends.registry import Kind
 from despina_tools.settings import Settings, read_settings
+from despina_tools.supervisor.command_line import adapt_repository
 from despina_tools.supervisor.model_store import ModelStore, find_kind
 from despina_tools.supervisor.repository import Repository, default_repository
-from despina_tools.supervisor.supervisor import adapt_repository
 from despina_wire.errors import SetupError
 from despina_wire.logs import configure_logs, log
 

@@ -11,6 +11,7 @@ import socket
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,7 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 }
 _OPEN_FILES = 65536
 _Drain = Callable[[], Coroutine[Any, Any, None]]
-_ON_HANGUP = "SIGHUP changes nothing, and serving goes on. To stop, send SIGTERM to process %d."
+_TERMINAL_SECONDS = 2
 
 
 def serve(arguments: list[str]) -> None:
@@ -102,7 +103,11 @@ async def _serve(
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, log.info, _ON_HANGUP, os.getpid())
+    hangup = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    read_again: Callable[[], None] = partial(
+        log.info, "SIGHUP changes nothing in a frontend; send it to the server that runs Triton."
+    )
     tritons = settings.triton_address or [settings.triton_grpc]
     ends: list[asyncio.Task[object]] = []
     drains: list[_Drain] = []
@@ -125,9 +130,11 @@ async def _serve(
             supervisor = Supervisor(settings)
             ends.append(start(supervisor.run()))
             drains.append(supervisor.drain)
+            read_again = supervisor.read_again
             await stack.enter_async_context(serve_guarded(triton_http, supervisor.relay_http, settings))
             if status:
                 await stack.enter_async_context(serve_guarded(status, supervisor.answer_status, settings))
+        start(_follow_hangups(hangup, read_again))
         if listener is None:
             start(announce_triton(supervisor.started, tritons[0]))
         else:
@@ -136,6 +143,7 @@ async def _serve(
 
             policy = Policy(settings.api_key, settings.cors_origin, settings.request_timeout, settings.allow_host)
             policy.aliases, policy.served_names = settings.alias, settings.served_model_name
+            policy.admin_key = settings.admin_key
             running = run_frontend(
                 listener,
                 tritons,
@@ -169,6 +177,29 @@ async def _until_stopped(signals: asyncio.Queue[int], drains: list[_Drain], seco
         await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
+
+
+async def _follow_hangups(hangup: asyncio.Event, read_again: Callable[[], None]) -> None:
+    """A terminal that closes sends SIGHUP too, maybe several times, and must not put half an edit into service."""
+    had_terminal = _has_terminal()
+    while True:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(hangup.wait(), _TERMINAL_SECONDS if had_terminal else None)
+        await asyncio.sleep(0.2 * had_terminal)  # A shell may pass the signal on before it has ended.
+        if had_terminal and not (had_terminal := _has_terminal()):
+            await asyncio.sleep(_TERMINAL_SECONDS)
+            log.info("The terminal has closed, and serving goes on. To stop, send SIGTERM to process %d.", os.getpid())
+        elif hangup.is_set():
+            read_again()
+        hangup.clear()
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
 
 
 async def _cancel(task: asyncio.Task[object]) -> None:

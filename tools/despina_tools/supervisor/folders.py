@@ -101,9 +101,10 @@ def read_folders(folder: Path) -> tuple[dict[str, Entry], dict[str, PlainModel]]
     return {name: entry for name, entry in read.items() if name in ours}, plain
 
 
-def stamp_of(path: Path) -> Stamp:
+def stamp_of(place: Path | str) -> Stamp:
     """Of a file, or of all that are under a folder, through links too. Empty if there is no such path."""
-    files = [path] if os.path.isfile(path) else []  # noqa: PTH113  It raises for no name, however odd.
+    path = os.path.expanduser(place)  # noqa: PTH111  These two raise for no name, however odd.
+    files = [Path(path)] if os.path.isfile(path) else []  # noqa: PTH113
     for parent, folders, names in os.walk(path, followlinks=True):
         folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]

@@ -8,13 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
+import msgspec
 from tritonclient.grpc import service_pb2
 
 from despina_backends.core.sharing import resident_bytes
 from despina_tools.supervisor.repository import Repository
 from despina_tools.supervisor.triton import StageProcess, Triton
 from despina_wire.errors import SetupError
-from despina_wire.events import Described
+from despina_wire.events import Described, Event
+from despina_wire.logs import log
 from despina_wire.packing import REMEDY, is_shortage
 from despina_wire.requests import DescribeRequest
 
@@ -30,12 +32,15 @@ class Loader:
         """By stage. Ensembles that share a stage share its process."""
         self._stuck: set[str] = set()
         """Stages that Triton may never let go, since a request that a dead stage left open holds them."""
+        self._published: dict[str, str] = {}
+        """By each further name that Triton has, the ensemble whose stages it passes."""
         self._num_changes = 0
         """Loads and unloads that Triton is busy with."""
 
     async def load(self, name: str, shown_as: str) -> None:
         stages = self._stages(name)
-        self._repository.write(self._folder, [name, *stages])
+        # A stage that runs may have had its adapters changed, and Triton would restart it for that new config.
+        self._repository.write(self._folder, [name, *(stage for stage in stages if stage not in self._processes)])
         message = service_pb2.RepositoryModelLoadRequest(model_name=name)
         try:
             with self._changing():
@@ -54,6 +59,24 @@ class Loader:
             except SetupError:
                 await self.unload(name)
                 raise
+        await self.publish(name)
+
+    async def publish(self, ensemble: str) -> None:
+        """Give a loaded ensemble the name that direct callers know. Their open requests end where they began."""
+        for own in filter(self._loaded.__contains__, (ensemble, self._repository.text_ensemble(ensemble))):
+            for name in (name for name in self._repository.names_for(own) if self._published.get(name) != own):
+                message = service_pb2.RepositoryModelLoadRequest(model_name=name)
+                try:
+                    self._repository.write_as(self._folder, own, name)
+                    await self.triton.client.stub.RepositoryModelLoad(message, metadata=self.triton.credentials)
+                    self._published[name] = own
+                except (grpc.aio.AioRpcError, OSError):
+                    log.warning("Triton's ensemble '%s' is now called '%s'.", name, own)
+
+    async def close(self, ensemble: str) -> None:
+        """Triton then gives it no new request. Its stages stay, for those that it has and their cancellations."""
+        for own in filter(None, (self._repository.text_ensemble(ensemble), ensemble)):
+            await self._unload_models(self._take_names(own))
 
     async def load_joined(self, ensembles: list[str]) -> str:
         """Returns the name of an ensemble of all their stages."""
@@ -77,27 +100,31 @@ class Loader:
         await asyncio.gather(*(process.dismiss() for stage, process in processes.items() if stage in self._stuck))
         self._stuck.difference_update(unneeded)
         with self._changing():
-            for model in dict.fromkeys([name, *unneeded]):
-                with suppress(grpc.aio.AioRpcError):  # A Triton that died is noticed elsewhere.
-                    message = service_pb2.RepositoryModelUnloadRequest(model_name=model)
-                    await self.triton.client.stub.RepositoryModelUnload(message, metadata=self.triton.credentials)
+            await self._unload_models([*self._take_names(name), *unneeded])
             while self.triton.stage_processes(unneeded):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
 
     async def describe(self, ensemble: str) -> Described:
-        async def ask() -> list[Described]:
-            batches = self.triton.client.infer(ensemble, "", DescribeRequest())
-            return [event async for batch in batches for event in batch if isinstance(event, Described)]
+        for event in await self.ask(ensemble, DescribeRequest()):
+            if isinstance(event, Described):
+                return event
+        raise SetupError(f"The ensemble '{ensemble}' loaded, but does not describe itself.")
 
-        processes, describing = self._own(self._stages(ensemble)), asyncio.create_task(ask())
+    async def ask(self, name: str, request: msgspec.Struct) -> list[Event]:
+        """An ensemble's or a stage's events. Triton would leave the request open if a stage died."""
+
+        async def read() -> list[Event]:
+            return [event async for batch in self.triton.client.infer(name, "", request) for event in batch]
+
+        processes, reading = self._own(self._stages(name)), asyncio.create_task(read())
         try:
-            while not describing.done() and all(process.is_alive for process in processes):
-                await asyncio.wait([describing], timeout=0.25)
-            if describing.done() and describing.result():
-                return describing.result()[0]
+            while not reading.done() and all(process.is_alive for process in processes):
+                await asyncio.wait([reading], timeout=0.25)
+            if reading.done() and reading.result():
+                return reading.result()
         finally:
-            describing.cancel()
-        raise SetupError(f"The ensemble '{ensemble}' loaded, but does not answer.")
+            reading.cancel()
+        raise SetupError(f"'{name}' loaded, but does not answer.")
 
     def processes(self) -> dict[str, StageProcess]:
         """With those that are starting or ending. Finding these means reading all of /proc."""
@@ -116,6 +143,19 @@ class Loader:
 
     def process_ids(self, names: list[str]) -> list[int]:
         return [each.process.pid for each in self._own({stage for name in names for stage in self._stages(name)})]
+
+    def _take_names(self, ensemble: str) -> list[str]:
+        """Those in Triton that lead to its stages. Its own may have gone to its successor."""
+        further = [name for name, own in self._published.items() if own == ensemble]
+        for name in further:
+            del self._published[name]
+        return further if ensemble in self._published else [*further, ensemble]
+
+    async def _unload_models(self, names: list[str]) -> None:
+        for name in dict.fromkeys(names):
+            with suppress(grpc.aio.AioRpcError):  # A Triton that died is noticed elsewhere.
+                message = service_pb2.RepositoryModelUnloadRequest(model_name=name)
+                await self.triton.client.stub.RepositoryModelUnload(message, metadata=self.triton.credentials)
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

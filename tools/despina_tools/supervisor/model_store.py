@@ -41,9 +41,15 @@ class ModelStore:
         self._gpu_memory = gpu_memory
         self._repository = repository
         self.models = {model.ensemble: model for model in repository.served_models()}
+        """With every model that has been served or tried, so that a name never loses its meaning."""
+        self.retired: set[str] = set()
+        """Those that were replaced or removed, or whose change failed. None of them loads again."""
         self._prepared: dict[str, Prepared] = {}
         self.uncompiled: dict[str, Callable[[], Awaitable[object]]] = {}
         """For a model whose engines have yet to be compiled on its GPU, what does that."""
+
+    def add(self, ensemble: str) -> ServedModel:
+        return self.models.setdefault(ensemble, self._repository.served_model(ensemble))
 
     async def prepare(self, model: ServedModel, *, is_gpu_in_use: bool = False) -> int:
         """Returns about how many bytes it takes to load. Afterwards its stages need no network to do so."""
@@ -84,7 +90,7 @@ class ModelStore:
     @property
     def shares_gpus(self) -> bool:
         """Whether a model may have to leave a GPU."""
-        return len(self.models) > 1 and any(map(self.gpus, self.models))
+        return len(present := self._present()) > 1 and any(map(self.gpus, present))
 
     def gpus(self, ensemble: str) -> dict[str, int]:
         """What a prepared model takes of each. With a stated size, the CPU counts as one where it runs a GPU's path."""
@@ -97,7 +103,7 @@ class ModelStore:
         def devices(name: str) -> Iterable[str]:
             return self.gpus(name) if name in self._prepared else map(_device_of, self._repository.stages_of(name))
 
-        return [name for name in self.models if device in devices(name)]
+        return [name for name in self._present() if device in devices(name)]
 
     def tenant(self, ensemble: str, device: str) -> Tenant:
         kind, pool = self._kind(ensemble), self.kv_pool(ensemble)
@@ -116,6 +122,9 @@ class ModelStore:
         """At most the stated size."""
         stated = self._gpu_memory or sys.maxsize
         return stated if device == "cpu" else min(stated, await free_gpu_bytes(device))
+
+    def _present(self) -> list[str]:
+        return [name for name, model in self.models.items() if name not in self.retired or model.state == "loaded"]
 
     def _kind(self, ensemble: str) -> registry.Kind:
         return self._repository.entries[ensemble].kind

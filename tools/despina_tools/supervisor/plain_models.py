@@ -46,17 +46,19 @@ class PlainModels:
         self._loaded, self._processes = {}, {}
         await self._load_all(triton, [name for name in self.wanted if name not in self._fatal])
 
-    async def update(self, triton: Triton, models: dict[str, PlainModel]) -> None:
-        """Triton loads a changed model beside the old one, and keeps that if the load fails."""
+    async def update(self, triton: Triton, models: dict[str, PlainModel]) -> list[str]:
+        """Returns the failures. Triton loads a changed model beside the old one, and keeps that if the load fails."""
         removed, self.wanted = self.wanted.keys() - models.keys(), models
         self._fatal.clear()
         await self._load_all(triton, [name for name, model in models.items() if self._loaded.get(name) != model])
         for name in removed:
             self.failures.pop(name, None)
+            self._loaded.pop(name, None)
             if (link := self._folder / name).is_symlink():
                 await self._unload(triton, name)
                 link.unlink()
                 log.info("Removed the Triton model '%s'.", name)
+        return list(self.failures.values())
 
     async def watch(self, triton: Triton, restarts: asyncio.TaskGroup) -> NoReturn:
         """Triton does not start a Python model's process again. Other backends' models live in its own."""
@@ -81,7 +83,7 @@ class PlainModels:
         """One at a time, which shows who kills Triton. An ensemble loads its steps, and so goes before them."""
         self._link()
         for name in sorted(names, key=lambda name: not self.wanted[name].steps):
-            if triton.has_exited or self.has_lost_triton or self._loaded.get(name) == self.wanted.get(name):
+            if triton.has_exited or self.has_lost_triton or self.wanted.get(name) in (None, self._loaded.get(name)):
                 continue
             if fault := self.wanted[name].fault:
                 self._fail(name, fault)
@@ -93,8 +95,9 @@ class PlainModels:
 
     def _link(self) -> None:
         for name, model in self.wanted.items():
-            if not model.fault and not (self._folder / name).is_symlink():
-                (self._folder / name).symlink_to(model.folder)
+            if not model.fault:
+                with suppress(OSError):  # It is there already, or else its load fails.
+                    (self._folder / name).symlink_to(model.folder)
 
     async def _load(self, triton: Triton, name: str) -> None:
         loading = {each: self.wanted[each] for each in self._with_steps(name)}
@@ -102,7 +105,8 @@ class PlainModels:
             message = service_pb2.RepositoryModelLoadRequest(model_name=name)
             await triton.client.stub.RepositoryModelLoad(message, metadata=triton.credentials)
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.UNAVAILABLE and not await triton.client.is_live():
+            await asyncio.sleep(_REAPING_SECONDS * (error.code() == grpc.StatusCode.UNAVAILABLE))
+            if triton.has_exited:
                 self._blame(name)
             else:
                 self._fail(name, _cause(error.details() or ""))

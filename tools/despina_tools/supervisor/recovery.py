@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
@@ -109,7 +109,8 @@ class Watchdog:
 class Recovery:
     """Lives as long as one Triton process."""
 
-    def __init__(self, loader: Loader, residency: Residency, models: list[ServedModel], watchdog: Watchdog) -> None:
+    def __init__(self, loader: Loader, residency: Residency, models: Iterable[ServedModel], watchdog: Watchdog) -> None:
+        """`models` is a view, which follows the changes."""
         self._watchdog = watchdog
         self._loader = loader
         self._residency = residency

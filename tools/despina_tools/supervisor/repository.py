@@ -23,6 +23,7 @@ from despina_wire.errors import SetupError
 from despina_wire.logs import log
 
 _LONGEST_NAME = 200
+_TEXT = "--text"
 
 
 def default_repository() -> Path:
@@ -35,6 +36,10 @@ class Repository:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.entries, self.plain_models = read_folders(folder)
+        self.public_names: dict[str, str] = {}
+        """By the name that direct callers of Triton know, the ensemble that has it after a swap."""
+        self._linked: set[str] = set()
+        """Names that plain models have had. Writing to one would write into the operator's folder."""
         if (control := tensors.CONTROL_MODEL) not in self.entries:
             self.entries[control] = read_folders(default_repository())[0][control]
         for name, entry in self.entries.items():
@@ -53,26 +58,36 @@ class Repository:
         return [entry for entry in self.entries.values() if entry.get("jobs") and entry.steps]
 
     def served_models(self) -> list[ServedModel]:
-        return [
-            ServedModel(
-                id=served_name(self.checkpoint_of(model.name)),
-                ensemble=model.name,
-                jobs=model.get("jobs").split(),
-                cancel_at=model.steps,
-                loads_at_start=model.get("load") != "on_first_use",
-                created=int(time.time()),
-                text_ensemble=self.text_ensemble(model.name),
-                voice_stages=self._voice_stages(model.name),
-            )
-            for model in self.models()
-        ]
+        return [self.served_model(model.name) for model in self.models()]
+
+    def served_model(self, name: str) -> ServedModel:
+        ensemble = self.entries[name]
+        return ServedModel(
+            id=served_name(self.checkpoint_of(name)),
+            ensemble=name,
+            jobs=ensemble.get("jobs").split(),
+            cancel_at=ensemble.steps,
+            loads_at_start=ensemble.get("load") != "on_first_use",
+            created=int(time.time()),
+            text_ensemble=self.text_ensemble(name),
+            voice_stages=self._voice_stages(name),
+        )
+
+    def has(self, name: str) -> bool:
+        return name in self.entries or name in self.plain_models or name in self._linked
+
+    def names_for(self, ensemble: str) -> list[str]:
+        """Those that it has in Triton besides its own."""
+        pairs = [(name, own) for name, own in self.public_names.items() if name != own]
+        pairs += [(f"{name}{_TEXT}", f"{own}{_TEXT}") for name, own in pairs]
+        return [name for name, own in pairs if own == ensemble]
 
     def text_ensemble(self, name: str) -> str:
         """Triton cannot skip a step, so a model that speaks gets a second ensemble, for replies that are not spoken."""
         if not (skipped := self._voice_stages(name)):
             return ""
         stages = [self.entries[stage].config for stage in self.entries[name].steps if stage not in skipped]
-        own = f"{name}--text"
+        own = f"{name}{_TEXT}"
         self.entries[own] = Entry(chain(own, stages))
         return own
 
@@ -119,7 +134,7 @@ class Repository:
                 for step in entry.config.ensemble_scheduling.step:
                     step.model_name += suffix
                 self.entries[entry.name] = entry
-            self._set_checkpoint(members[0].name, source)
+            self.set_checkpoint(members[0].name, source)
 
     def join(self, ensembles: list[str]) -> str:
         """Add an ensemble of all their stages, since Triton cannot skip a step. Returns its name."""
@@ -154,16 +169,25 @@ class Repository:
     def reserve_names(self, plain_models: dict[str, PlainModel]) -> None:
         """Keep later entries from taking their names. One whose name is taken already cannot be served."""
         taken = "rename it, since Despina has a model of that name"
+        ours = self.entries.keys() | self.public_names.keys()
+        self._linked = self._linked | plain_models.keys()
         self.plain_models = {
-            name: replace(model, fault=taken) if name in self.entries else model for name, model in plain_models.items()
+            name: replace(model, fault=taken) if name in ours else model for name, model in plain_models.items()
         }
+
+    def set_checkpoint(self, ensemble: str, source: str) -> None:
+        """A custom stage keeps a checkpoint of its own, unless that is the model's."""
+        previous = self.checkpoint_of(ensemble)
+        for stage in self.stages_of(ensemble):
+            if stage.spec or (previous and stage.get("checkpoint") == previous):
+                stage.set("checkpoint", source)
 
     def set_checkpoints(self, by_ensemble: dict[str, str]) -> None:
         names = [model.name for model in self.models()]
         for name, source in by_ensemble.items():
             if name not in names:
                 raise SetupError(f"--checkpoint names '{name}', and the ensembles are {', '.join(names)}.")
-            self._set_checkpoint(name, source)
+            self.set_checkpoint(name, source)
         if by_ensemble:
             _require_distinct([model.id for model in self.served_models()])
 
@@ -197,9 +221,13 @@ class Repository:
             base = image if image and (not text or path.endswith(".safetensors") or adapter_files(path)) else text
             if base is None:
                 raise SetupError("--lora needs a language model or an image model to change.")
-            for stage in self.stages_of(base.ensemble):
-                if stage.has_option("lora") or stage is self.main_stage(base.ensemble):
-                    stage.set("lora", f"{stage.get('lora')}\n{item}".lstrip("\n"))
+            for stage in self.adapted_stages(base.ensemble):
+                stage.set("lora", f"{stage.get('lora')}\n{item}".lstrip("\n"))
+
+    def adapted_stages(self, ensemble: str) -> list[Entry]:
+        """Those that are told of its adapters."""
+        main = self.main_stage(ensemble)
+        return [stage for stage in self.stages_of(ensemble) if stage.has_option("lora") or stage is main]
 
     def set_draft_model(self, source: str) -> None:
         """It belongs to the first language model."""
@@ -234,11 +262,19 @@ class Repository:
             # Otherwise the stub writes __pycache__, which is such a change.
             compileall.compile_dir(folder / name, quiet=2)
 
+    def write_as(self, folder: Path, ensemble: str, name: str) -> None:
+        config = with_probes(self.entries[ensemble].config)
+        config.name = name
+        if (folder / name).is_symlink():  # A plain ensemble has been given jobs.
+            (folder / name).unlink()
+        (folder / name / "1").mkdir(parents=True, exist_ok=True)
+        (folder / name / "config.pbtxt").write_text(text_format.MessageToString(config), "utf-8")
+
     def free_suffix(self, names: list[str], label: str) -> str:
-        """What makes all these names new. Triton hangs on a space in a name, and fails on a slash or non-ASCII."""
+        """What makes all these names new."""
         suffix = ""
-        while any(name + suffix in self.entries or name + suffix in self.plain_models for name in names):
-            suffix += "_" if suffix else "--" + re.sub(r"[^A-Za-z0-9._-]", "_", label.replace("/", "--"))
+        while any(self.has(name + suffix) for name in names):
+            suffix += "_" if suffix else suffix_for(label)
         return suffix
 
     def _voice_stages(self, name: str) -> list[str]:
@@ -270,12 +306,10 @@ class Repository:
                     step.model_name = stage.name if step.model_name == shared else step.model_name
             stage.set("checkpoint", source)
 
-    def _set_checkpoint(self, ensemble: str, source: str) -> None:
-        """A custom stage keeps a checkpoint of its own, unless that is the model's."""
-        previous = self.checkpoint_of(ensemble)
-        for stage in self.stages_of(ensemble):
-            if stage.spec or (previous and stage.get("checkpoint") == previous):
-                stage.set("checkpoint", source)
+
+def suffix_for(label: str) -> str:
+    """Triton hangs on a space in a name, and fails on a slash or non-ASCII."""
+    return "--" + re.sub(r"[^A-Za-z0-9._-]", "_", label.replace("/", "--"))
 
 
 def _require_distinct(names: list[str]) -> None:

@@ -1,8 +1,11 @@
 """Load models when requests lease them, and unload idle ones to keep within the memory budget and the GPUs."""
 
 import asyncio
+import math
 import time
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from despina_backends.core.machine import free_memory, usable_memory
@@ -11,7 +14,7 @@ from despina_tools.supervisor.gpu_sharing import GpuSharing
 from despina_tools.supervisor.leases import Leases
 from despina_tools.supervisor.loader import Loader
 from despina_tools.supervisor.model_store import ModelStore
-from despina_wire.catalogue import Lease, ServedModel
+from despina_wire.catalogue import NOTICE_SECONDS, Lease, ServedModel
 from despina_wire.errors import RequestError, SetupError, unavailable
 from despina_wire.logs import log
 
@@ -22,6 +25,8 @@ _SHRINK_SECONDS = 1
 """How long KV caches are given to drop their idle prefixes."""
 _FAILED_RETRY_SECONDS = 10
 _GROW_SECONDS = 2
+_IDLE_SECONDS = 1
+"""Stages report twice a second, and a request between two of them is in neither report."""
 
 
 class Residency:
@@ -32,7 +37,7 @@ class Residency:
         self._store = store
         self._budget = budget_bytes
         self._leases = Leases()
-        self._gpus = GpuSharing(store, self._leases, self._evict, self._bring_back)
+        self._gpus = GpuSharing(store, self._leases, self._evict, self.bring_back)
         self._lock = asyncio.Lock()
         """Held while anything loads or unloads, so that memory is counted once."""
         self._joined: dict[tuple[str, ...], str] = {}
@@ -50,6 +55,8 @@ class Residency:
         if len(set(names)) < len(names) or not self._store.models.keys() >= set(names):
             raise RequestError("A lease names ensembles that are served, each once.")
         record = self._leases.record(lease, time.monotonic())
+        if not record.is_granted:
+            self._require_current(names)
         if missing := [name for name in names if self._store.models[name].state != "loaded"]:
             self._gpus.require_room_for_all(names)
         for name in missing:
@@ -64,6 +71,9 @@ class Residency:
 
     async def load(self, model: ServedModel) -> None:
         """A model that only found no room has not failed, so the server stays ready."""
+        if model.ensemble in self._store.retired:
+            model.state, model.failure = "unloaded", ""
+            return
         model.state = "restarting" if model.state == "restarting" else "loading"
         try:
             needed = await self._store.prepare(model, is_gpu_in_use=self._gpus.is_in_use)
@@ -72,13 +82,17 @@ class Residency:
                     model.state, model.failure = "unloaded", ""
                     return
                 give_up = time.monotonic() + _ROOM_WAIT_SECONDS * bool(self._loaded())
-                while not await self._load_if_room(model, needed) and time.monotonic() < give_up:  # noqa: ASYNC110
+                while model.ensemble not in self._store.retired:
+                    if await self._load_if_room(model, needed) or time.monotonic() >= give_up:
+                        break
                     await asyncio.sleep(0.1)
         except (SetupError, RequestError, OSError) as error:
             model.state, model.failure = "failed", str(error)
             raise SetupError(str(error)) from None
         if model.ensemble not in self._loaded():
             model.state, model.failure = "unloaded", ""
+            if model.ensemble in self._store.retired:
+                return
             if self._exceeds_budget(needed):
                 raise SetupError(f"{self._needs(model, needed)}, and the models in use leave less.")
             raise SetupError(
@@ -89,6 +103,61 @@ class Residency:
         with suppress(RequestError):  # It has only just failed.
             self._start((model.ensemble,))
             await self._tasks[model.ensemble,]
+
+    async def bring_in(self, model: ServedModel) -> None:
+        """Load a model that no request knows of yet. It gets room as if one waited for it."""
+        await self._store.prepare(model, is_gpu_in_use=self._gpus.is_in_use)
+        if self._store.gpus(
+            model.ensemble
+        ):  # A model that had the GPU to itself took no leases, and may have to leave.
+            await asyncio.sleep(NOTICE_SECONDS)
+        with self.holding(model, is_in_use=False):
+            await self.load(model)
+        if model.state != "loaded":
+            raise SetupError(f"There is no room for '{model.id}' on its GPU.")
+
+    @contextmanager
+    def holding(self, model: ServedModel, *, is_in_use: bool) -> Iterator[None]:
+        """A lease of our own."""
+        lease = Lease(uuid.uuid4().hex, [model.ensemble])
+        record = self._leases.record(lease, time.monotonic())
+        record.lapses_at, record.is_granted = math.inf, is_in_use
+        try:
+            yield
+        finally:
+            self._leases.record(Lease(lease.id), time.monotonic())
+
+    async def publish(self, model: ServedModel) -> None:
+        async with self._lock:
+            await self._loader.publish(model.ensemble)
+
+    async def wait_for_leases(self, model: ServedModel) -> None:
+        """Of a retired model, and for any load or restart of it that has begun."""
+        name = model.ensemble
+        while (  # noqa: ASYNC110
+            any(lease.is_granted for lease in self._leases.on(name, time.monotonic()))
+            or any(name in names for names in self._tasks)
+            or name in self._dead
+        ):
+            await asyncio.sleep(0.1)
+
+    async def unload_when_idle(self, model: ServedModel) -> None:
+        """Triton would wait for its requests too, but with the lock held, and deaf to their cancellations."""
+        async with self._lock:
+            await self._loader.close(model.ensemble)
+        busy_at = time.monotonic()
+        while model.state == "loaded" and time.monotonic() - busy_at < _IDLE_SECONDS:
+            others = [self._store.models[name] for name in self._loaded() if name not in self._store.retired]
+            shared = {stage for other in others for stage in other.cancel_at}
+            if any(load.requests for load in model.loads if load.stage not in shared):
+                busy_at = time.monotonic()
+            await asyncio.sleep(0.1)
+        await self._evict(model)
+
+    def bring_back(self, name: str) -> None:
+        if not self._is_closed:
+            with suppress(RequestError):  # It has died meanwhile, and recovery loads it.
+                self._start((name,))
 
     def mark_dead(self, model: ServedModel, cause: str) -> None:
         """Frontends end its requests when they see this."""
@@ -112,7 +181,7 @@ class Residency:
         """A failed model that loads at the start makes the server unready, so no request may come to try it again."""
         while True:
             await asyncio.sleep(_FAILED_RETRY_SECONDS)
-            for model in self._store.models.values():
+            for model in list(self._store.models.values()):
                 if model.loads_at_start and model.state == "failed":
                     await self.load_or_report(model)
 
@@ -126,7 +195,7 @@ class Residency:
     async def grow_kv_caches(self) -> NoReturn:
         while True:
             await asyncio.sleep(_GROW_SECONDS)
-            for model in self._store.models.values():
+            for model in list(self._store.models.values()):
                 await self._gpus.grow(model)
 
     async def close(self) -> None:
@@ -138,7 +207,12 @@ class Residency:
         for model in self._store.models.values():
             model.state, model.failure, model.loads = "unloaded", model.failure if model.loads_at_start else "", []
 
+    def _require_current(self, names: tuple[str, ...]) -> None:
+        for name in self._store.retired.intersection(names):
+            raise unavailable(f"The ensemble '{name}' has been replaced or removed; the catalogue has what is served.")
+
     def _start(self, names: tuple[str, ...]) -> None:
+        self._require_current(names)
         if names[0] in self._dead:
             raise unavailable(self._store.models[names[0]].fault)
         failure, until = self._failures.get(names, ("", 0))
@@ -146,11 +220,6 @@ class Residency:
             raise unavailable(failure)
         if names not in self._tasks:
             self._tasks[names] = asyncio.create_task(self._load_or_join(names))
-
-    def _bring_back(self, name: str) -> None:
-        if not self._is_closed:
-            with suppress(RequestError):  # It has died meanwhile, and recovery loads it.
-                self._start((name,))
 
     async def _load_or_join(self, names: tuple[str, ...]) -> None:
         try:

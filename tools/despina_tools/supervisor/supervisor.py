@@ -1,14 +1,17 @@
 """The supervisor: it loads the first models, restarts Triton, and answers frontends, probes and scrapes."""
 
 import asyncio
+import copy
 import os
+import secrets
 import socket
 import tempfile
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,11 +21,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from despina_backends.core.sharing import ROSTER_VARIABLE
-from despina_backends.registry import Kind
-from despina_backends.turn.kind import SILERO, TURN_DETECTION
 from despina_tools.settings import Settings
-from despina_tools.supervisor.custom_stages import check_joins, inherit_stages, warn_of_unused
-from despina_tools.supervisor.default_adapters import set_default_adapters
+from despina_tools.supervisor.blueprints import Blueprint
+from despina_tools.supervisor.changes import Changes
+from despina_tools.supervisor.command_line import adapt_repository
 from despina_tools.supervisor.http import refusal
 from despina_tools.supervisor.loader import Loader
 from despina_tools.supervisor.model_store import ModelStore, find_kind
@@ -31,6 +33,7 @@ from despina_tools.supervisor.processes import temporary_prefix
 from despina_tools.supervisor.recovery import Backoff, Recovery, Watchdog
 from despina_tools.supervisor.repository import Repository, default_repository
 from despina_tools.supervisor.residency import Residency
+from despina_tools.supervisor.rollout import Lineup, Place, Rollout
 from despina_tools.supervisor.triton import MODELS_FOLDER, run_triton
 from despina_wire import tensors
 from despina_wire.catalogue import (
@@ -43,11 +46,11 @@ from despina_wire.catalogue import (
     StageLoad,
     why_not_ready,
 )
+from despina_wire.changes import STAGE_SECRET_VARIABLE, Change
 from despina_wire.errors import RequestError, SetupError, unavailable
 from despina_wire.logs import log
 from despina_wire.packing import Packed
 
-_HEARING_JOBS = {"transcription", "audio"}
 _STATUS_HEADERS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 _QUEUE_GAUGES = {
     "requests": ("despina_stage_requests", "Requests that a stage has taken and not finished."),
@@ -61,24 +64,45 @@ class Supervisor:
         self._settings = settings
         self._repository = Repository(settings.model_repository or default_repository())
         self._store: ModelStore | None = None
-        self._models: list[ServedModel] = []
+        self._lineup = Lineup()
+        self._changes: Changes | None = None
+        self._hangup = asyncio.Event()
         self._num_reports: Counter[str] = Counter()
         """Of each stage's queue, which are also its heartbeat."""
         self._loader: Loader | None = None
         """Present while Triton runs."""
         self._residency: Residency | None = None
-        """Present while Triton serves."""
+        self._rollout: Rollout | None = None
+        """These two are present while Triton serves."""
         self._restarts = 0
         self._is_draining = False
         self.started = asyncio.Event()
         """Set once the models that load at the start have answered for the first time."""
 
+    @property
+    def _models(self) -> list[ServedModel]:
+        return self._lineup.models
+
+    @property
+    def _all_models(self) -> Iterable[ServedModel]:
+        """With those that come or go."""
+        return self._store.models.values() if self._store else ()
+
+    def read_again(self) -> None:
+        """As soon as Triton serves."""
+        if not self._is_draining:
+            log.info("Reading the model repository again, for SIGHUP.")
+            self._hangup.set()
+
     async def run(self) -> NoReturn:
         """Serve until cancelled. Only a fault of the first start is raised."""
         kinds = [await find_kind(source) for source in self._settings.models]
+        read = copy.deepcopy(self._repository)
         adapt_repository(self._repository, self._settings, kinds)
         self._store = store = ModelStore(self._repository, self._settings.gpu_memory)
-        self._models = list(store.models.values())
+        for name, model in store.models.items():
+            self._lineup.places[name] = Place(name, model, Blueprint.of(self._repository, name))
+        self._changes = changes = Changes(self._settings, kinds, read, self._repository, self._lineup)
         for model in self._models:
             if model.loads_at_start:
                 await store.prepare(model)
@@ -87,7 +111,7 @@ class Supervisor:
             while True:
                 began = time.monotonic()
                 try:
-                    await self._serve_once(workspace, store, plain)
+                    await self._serve_once(workspace, store, plain, changes)
                 except* (SetupError, OSError) as faults:
                     fault = faults.exceptions[0]
                 if not (self.started.is_set() or plain.has_lost_triton):
@@ -102,7 +126,7 @@ class Supervisor:
         self._is_draining = True
         quiet_since = time.monotonic()
         while self._residency and time.monotonic() - quiet_since < 2 * POLL_SECONDS:
-            if any(load.requests for model in self._models for load in model.loads):
+            if any(load.requests for model in self._all_models for load in model.loads):
                 quiet_since = time.monotonic()
             await asyncio.sleep(0.1)
 
@@ -143,6 +167,8 @@ class Supervisor:
         own_bytes = self._loader.triton.resident_bytes if self._loader else 0
         yield GaugeMetricFamily("despina_triton_resident_bytes", "Triton's memory, without its stages.", own_bytes)
         yield CounterMetricFamily("despina_triton_restarts", "Times that Triton was started again.", self._restarts)
+        failures = self._changes.num_failures if self._changes else 0
+        yield CounterMetricFamily("despina_failed_changes", "By /admin/models or SIGHUP.", failures)
 
     async def _metrics(self) -> str:
         tritons_own = await self._loader.triton.http.metrics() if self._loader else ""
@@ -155,7 +181,8 @@ class Supervisor:
 
     def _catalogue(self) -> Catalogue:
         may_unload = bool(self._settings.memory_budget or (self._store and self._store.shares_gpus))
-        return Catalogue(self._models, self._residency is not None, may_unload, is_draining=self._is_draining)
+        has_started, retiring = self._residency is not None, self._lineup.retiring
+        return Catalogue(self._models, has_started, may_unload, is_draining=self._is_draining, retiring=retiring)
 
     @asynccontextmanager
     async def _workspace(self) -> AsyncIterator[Path]:
@@ -163,6 +190,7 @@ class Supervisor:
         socket_name = f"despina-{uuid.uuid4().hex}"
         self._repository.entries[tensors.CONTROL_MODEL].set("supervisor", socket_name)
         os.environ[LOAD_SOCKET_VARIABLE] = load_name = f"{socket_name}-load"
+        os.environ[STAGE_SECRET_VARIABLE] = secrets.token_hex(16)
         temporary = Path(tempfile.gettempdir())
         with temporary_prefix(temporary) as prefix, self._receiving_queue_reports(load_name):
             (folder := temporary / f"{prefix}work").mkdir(0o700)
@@ -171,13 +199,14 @@ class Supervisor:
             async with await asyncio.start_unix_server(self._answer, f"\0{socket_name}"):
                 yield folder
 
-    async def _serve_once(self, workspace: Path, store: ModelStore, plain: PlainModels) -> None:
+    async def _serve_once(self, workspace: Path, store: ModelStore, plain: PlainModels, changes: Changes) -> None:
         """Run one Triton. The fault that ends it is raised, alone or in a group."""
         plain.has_lost_triton = False
         async with run_triton(workspace, self._settings) as triton:
             await triton.wait_until_live()
             self._loader = loader = Loader(triton, self._repository, workspace / MODELS_FOLDER)
             residency = Residency(loader, store, self._settings.memory_budget)
+            rollout = Rollout(self._lineup, self._repository, store, loader, residency)
             watchdog = Watchdog(loader.processes, self._num_reports)
             try:
                 async with asyncio.TaskGroup() as tasks:
@@ -197,12 +226,14 @@ class Supervisor:
                     tasks.create_task(residency.retry_failed_models())
                     tasks.create_task(residency.keep_within_budget())
                     tasks.create_task(residency.grow_kv_caches())
-                    self._residency, triton.shows_log = residency, True
+                    tasks.create_task(changes.follow(self._hangup, rollout, partial(plain.update, triton)))
+                    self._residency, self._rollout, triton.shows_log = residency, rollout, True
                     self.started.set()
-                    await Recovery(loader, residency, self._models, watchdog).watch(tasks)
+                    await Recovery(loader, residency, store.models.values(), watchdog).watch(tasks)
             finally:
-                self._loader = self._residency = None
+                self._loader = self._residency = self._rollout = None
                 plain.stop(triton)
+                await rollout.close()
                 await residency.close()
 
     @contextmanager
@@ -220,7 +251,7 @@ class Supervisor:
         with suppress(BlockingIOError, msgspec.DecodeError):
             load = msgspec.json.decode(listener.recv(4096), type=StageLoad)
             self._num_reports[load.stage] += 1
-            for model in self._models:
+            for model in self._all_models:
                 if load.stage in model.cancel_at and model.state == "loaded":
                     model.loads = [*(other for other in model.loads if other.stage != load.stage), load]
 
@@ -232,42 +263,19 @@ class Supervisor:
             try:
                 if message == METRICS_QUERY:
                     catalogue.metrics = await self._metrics()
+                elif message not in (b"", b"{}") and "admin_key" in Packed(message).decode(dict):
+                    catalogue.changed = self._change(Packed(message).decode(Change))
                 elif message not in (b"", b"{}"):
                     catalogue.granted = self._grant(Packed(message).decode(Lease))
             except RequestError as error:
                 catalogue.refused = error.event
             writer.write(msgspec.json.encode(catalogue))
 
+    def _change(self, change: Change) -> str:
+        assert self._changes is not None
+        return self._changes.ask(change, None if self._is_draining else self._rollout)
+
     def _grant(self, lease: Lease) -> str:
         if self._residency is None:
             raise unavailable("The server is loading its models.")
         return self._residency.grant(lease)
-
-
-def adapt_repository(repository: Repository, settings: Settings, kinds: list[Kind]) -> None:
-    """Apply the command line, whose models are of these kinds. A model that hears gets a turn detector beside it."""
-    repository.set_checkpoints(settings.checkpoints)
-    models = [repository.template_for(kind) for kind in kinds] or repository.models()
-    sources, jobs = list(settings.models), {job for model in models for job in model.get("jobs").split()}
-    if adds_vad := bool(jobs & _HEARING_JOBS) and TURN_DETECTION.name not in jobs:
-        models.append(repository.template_for(TURN_DETECTION))
-        detector = repository.main_stage(models[-1].name)
-        detector.set("checkpoint", detector.get("checkpoint") or SILERO)
-        sources.append(detector.get("checkpoint"))
-    for model in models:
-        inherit_stages(repository, model)
-    warn_of_unused(repository, models)
-    if settings.models:
-        repository.serve_only(list(zip(sources, models, strict=True)))
-    if adds_vad:
-        repository.entries[models[-1].name].set("load", "on_first_use")
-    repository.check()
-    check_joins(repository)
-    repository.override(settings.parameters)
-    repository.set_devices(settings.devices)
-    repository.add_adapters(settings.lora)
-    set_default_adapters(repository, settings.default_mm_loras)
-    if settings.draft_model:
-        repository.set_draft_model(settings.draft_model)
-    if settings.engine_url:
-        repository.set_engine_url(settings.engine_url)

@@ -63,15 +63,26 @@ class GraphRunner:
         self._tables, self._layout = tables, layout
         # ONNX Runtime's own matmuls keep a rearranged copy of their weights, so they would hold these twice.
         weights = read_weights(graph.path) if graph.kernels and graph.precision != "fp32" else None
-        self._adapter_inputs = {adapter.name: adapter_inputs(adapter, tables.shape.matmuls) for adapter in adapters}
+        self._adapter_inputs: dict[str, dict[str, Floats]] = {}
         # Requests with no adapter run a graph that has no room for one, and pay nothing.
         self._open = partial(open_session, threads=threads, kernels=graph.kernels, weights=weights)
         self._sessions: dict[str | None, Any] = {None: self._open(graph.path)}
-        if adapters:
-            self._sessions |= dict.fromkeys(self._adapter_inputs, self._open(graph.folder / ADAPTED_GRAPH_FILE))
+        self._adapted_path = graph.folder / ADAPTED_GRAPH_FILE
         self._interruption = Interruption()
         self._binding = lru_cache(maxsize=64)(self._bind_kv_cache)
         self._has_positions, self._draft_path = tables.shape.has_mrope, graph.folder / DRAFT_GRAPH_FILE
+        for adapter in adapters:
+            self.add_adapter(adapter)
+
+    def add_adapter(self, adapter: LoraAdapter) -> None:
+        inputs = adapter_inputs(adapter, self._tables.shape.matmuls)
+        other = next(iter(self._adapter_inputs), None)
+        self._sessions[adapter.name] = self._open(self._adapted_path) if other is None else self._sessions[other]
+        self._adapter_inputs[adapter.name] = inputs
+
+    def remove_adapter(self, name: str) -> None:
+        self._binding.cache_clear()  # Bindings hold its arrays' addresses.
+        del self._sessions[name], self._adapter_inputs[name]
 
     def draft_head(self) -> "GraphRunner | None":
         """A runner of the checkpoint's own multi-token head, over this one's weights and pages."""

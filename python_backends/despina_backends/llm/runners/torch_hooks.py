@@ -20,13 +20,32 @@ class LoraHooks:
         self._in_use: str | None = None
         self._scale = torch.zeros((), device=model.device)
         """A tensor, so that one CUDA graph serves every scale."""
+        self._placed = model.device, model.dtype
         modules = {plain_name(name): module for name, module in model.named_modules()}
-        shapes = {name: shape for name, module in modules.items() if (shape := _linear_shape(module))}
+        self._shapes = {name: shape for name, module in modules.items() if (shape := _linear_shape(module))}
+        self._modules = {name: modules[name] for name in self._shapes}
+        self._handles: dict[str, list[Any]] = {}
+        self.on_remove: Callable[[str], None] | None = None
+        """For whatever has recorded the addresses of an adapter's weights."""
         for adapter in adapters:
-            adapter.require_fit(shapes)
-            for name, pair in adapter.factors.items():
-                factors = (torch.tensor(factor).to(model.device, model.dtype) for factor in pair)
-                modules[name].register_forward_hook(partial(self._adapt, adapter.name, *factors))
+            self.add_adapter(adapter)
+
+    def add_adapter(self, adapter: LoraAdapter) -> None:
+        adapter.require_fit(self._shapes)
+        # All are placed before any is hooked, so that a lack of memory leaves nothing behind.
+        placed = {
+            name: [torch.tensor(each).to(*self._placed) for each in pair] for name, pair in adapter.factors.items()
+        }
+        self._handles[adapter.name] = [
+            self._modules[name].register_forward_hook(partial(self._adapt, adapter.name, *factors))
+            for name, factors in placed.items()
+        ]
+
+    def remove_adapter(self, name: str) -> None:
+        if self.on_remove:
+            self.on_remove(name)
+        for handle in self._handles.pop(name):
+            handle.remove()
 
     def use(self, adapter: LoraRequest | None) -> None:
         self._in_use = adapter[0] if adapter else None

@@ -60,7 +60,7 @@ class _ScratchSlots(SlotStore):
 
 def load_torch_runner(
     checkpoint: Checkpoint, options: EngineOptions, context_length: int, slots_for: SlotsFor
-) -> tuple[Runner, list[str]]:
+) -> tuple[Runner, LoraHooks, list[str]]:
     """For the CPU. Returns notes too, on how it runs."""
     precision, why = torch_precision(checkpoint, options.precision)
     torch.set_num_threads(options.threads or usable_cores())
@@ -68,7 +68,7 @@ def load_torch_runner(
     lora_hooks = LoraHooks(module, read_adapters(options.lora))
     runner, shortfall = choose_runner(module, lora_hooks, checkpoint.dynamic_rope(), context_length, slots_for)
     notes = [f"a '{module.config.model_type}' model has no graph", f"{precision}, since {why}"]
-    return runner, [*notes, *filter(None, [shortfall, packing_note(module)])]
+    return runner, lora_hooks, [*notes, *filter(None, [shortfall, packing_note(module)])]
 
 
 def choose_runner(

@@ -100,6 +100,9 @@ class CapturedGraphs:
         replay()
         return [self._results[0][:num_rows].clone(), *self._results[1:]]
 
+    def forget(self, is_stale: Callable[[Any], bool]) -> None:
+        self._graphs = {key: graph for key, graph in self._graphs.items() if not is_stale(key)}
+
     def _record(self, recorder: Recorder, function: Function, inputs: Inputs) -> tuple[Inputs, Work, Function]:
         """The function is kept too, since the graph may use memory that it owns."""
         fixed = {name: tensor.to(self._device, copy=True) for name, tensor in inputs.items()}

@@ -48,6 +48,7 @@ class Loaded:
     budget: KVBudget
     folder: Path | None = None
     """Its export's, if it runs one."""
+    adapter_host: LoraHooks | None = None
 
 
 def pool_bytes(options: EngineOptions, free_bytes: int, sequence_bytes: int) -> int:
@@ -222,11 +223,13 @@ class DeviceLoader:
         else:
             if paged.graphs.why_none:
                 placement.pass_over(f"it has no CUDA graphs, since {paged.graphs.why_none}")
-            return Loaded(paged, pool.budget)
+            graphs = paged.graphs
+            lora_hooks.on_remove = lambda name: graphs.forget(lambda key: key[-1] == name)
+            return Loaded(paged, pool.budget, adapter_host=lora_hooks)
         _free_unused()
         runner, shortfall = choose_runner(
             model, lora_hooks, rope, context_length, partial(pool.slots, model.dtype), pool.pages
         )
         if shortfall:
             placement.pass_over(shortfall)
-        return Loaded(runner, pool.budget)
+        return Loaded(runner, pool.budget, adapter_host=lora_hooks)
