@@ -37,7 +37,8 @@ def layer_bar(what: str, layers: range) -> Iterable[int]:
 
 def download_bar(model_id: str, name: str) -> Any:
     """A `tqdm_class` for the hub's client."""
-    return type("DownloadBar", (_DownloadBar,), {"label": f"{model_id}: {name}"})
+    short_name = name if name.count("/") < 2 else name.rpartition("/")[2]  # A deep path would leave the bar no room.
+    return type("DownloadBar", (_DownloadBar,), {"label": f"{model_id}: {short_name}"})
 
 
 class _DownloadBar:

@@ -37,7 +37,6 @@ class PartBuilder:
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
         """diffusers has scores of options that no emitter knows, so a graph that fails or differs is not kept."""
-        print(f"Building the graph of the {self._part.replace('.', ' ')}", file=sys.stderr)
         path, kernels = folder / GRAPH_FILE, find_kernels()[0] if with_kernels else None
         try:
             with write_graph(path) as graph:
