@@ -27,7 +27,7 @@ from despina_frontend.http.body import Body
 from despina_frontend.http.delivery import Delivery
 from despina_frontend.triton.gateway import Gateway, gateway_of
 from despina_wire.catalogue import ServedModel
-from despina_wire.embedding import Classified, ClassifyRequest, PairScored, ScoreRequest
+from despina_wire.embedding import MAX_INPUTS, Classified, ClassifyRequest, PairScored, ScoreRequest
 from despina_wire.events import Done
 
 router = APIRouter()
@@ -73,6 +73,8 @@ class PairFields(PoolingFields):
         return self
 
     def _score_request(self, **fields: Any) -> ScoreRequest:
+        if self.use_activation is False:
+            fields["activation"] = "none"
         request = ScoreRequest(
             max_tokens_per_query=self.max_tokens_per_query,
             max_tokens_per_doc=self.max_tokens_per_doc,
@@ -80,7 +82,7 @@ class PairFields(PoolingFields):
             chat_template_kwargs=self.chat_template_kwargs,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
-            **fields | ({"activation": "none"} if self.use_activation is False else {}),
+            **fields,
         )
         request.check()
         return request
@@ -90,9 +92,9 @@ class CreateRerankRequest(PairFields):
     table = "rerank"
 
     query: str
-    documents: str | Items[str | JsonObject]
+    documents: str | Annotated[Items[str | JsonObject], Field(max_length=MAX_INPUTS)]
     """Texts, or objects that have `text` or the `rank_fields`."""
-    rank_fields: Items[str] = []
+    rank_fields: Annotated[Items[str], Field(max_length=64)] = []
     """The members of an object that are read, each on a line."""
     top_n: Count = 0
     """0 gives all."""

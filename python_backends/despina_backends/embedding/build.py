@@ -32,16 +32,14 @@ _LONGEST_COMPILED = 4096
 
 
 class EmbedderBuilder:
-    """Both forms are the same trace, with the tokenizer beside it as transformers makes it."""
+    """Both forms are traces, with the tokenizer beside it as transformers makes it."""
 
     def __init__(self, config: EmbeddingConfig) -> None:
         self.network, tokenizer = Network(config).eval().requires_grad_(False), _tokenizer(config)
         self.tokenizer: Tokenizer = tokenizer.backend_tokenizer
         encoder, self._scores_pairs = self.network.encoder, config.scores_pairs
         self._max_tokens = min(config.max_tokens or tokenizer.model_max_length, _num_positions(encoder))
-        # A decoder's classifier tells padding by the model's id for it.
-        own_pad_id = getattr(encoder.config, "pad_token_id", None) if config.head == "classifier" else None
-        self._pad_id = (tokenizer.pad_token_id or 0) if own_pad_id is None else own_pad_id
+        self._pad_id = tokenizer.pad_token_id or 0
         self._takes_types = config.scores_pairs and "token_type_ids" in tokenizer.model_input_names
         sample = _tensors(self._sample(24))
         result = self.network(**sample)
@@ -58,6 +56,7 @@ class EmbedderBuilder:
         self._expected = np.concatenate([self._in_torch(self._sample(length)) for length in _PROBE_LENGTHS])
 
     def build(self, precision: str, with_kernels: bool, folder: Path) -> None:
+        skip_unread_tokens(self.network, _tensors(self._sample(7, 4)))  # TensorRT fails to compile the result.
         self._trace(precision, folder)
 
     def export(self, precision: str, folder: Path) -> None:
@@ -79,7 +78,6 @@ class EmbedderBuilder:
 
     def _trace(self, precision: str, folder: Path) -> None:
         network, example = self.network, _tensors(self._sample(7, 4))
-        skip_unread_tokens(network, example)
         if precision == "fp16":
             for weight in network.encoder.parameters():  # Not its buffers: rotary angles need their precision.
                 weight.data = weight.data.half()

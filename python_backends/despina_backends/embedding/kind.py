@@ -28,7 +28,7 @@ class EmbedOptions(DeviceOptions, kw_only=True):
 def embedder_spec(config: EmbeddingConfig) -> GraphSpec:
     return GraphSpec(
         name="classifier" if config.scores_pairs else "embedder",
-        format=4,
+        format=5,
         source=config.checkpoint.folder,
         config=[config.checkpoint.read("config.json"), config.digest()],
         weights=config.checkpoint.weight_files(),

@@ -65,6 +65,7 @@ class Network(nn.Module):
         super().__init__()
         self.encoder = _encoder(config)
         self._head = config.head
+        self._scores_last_token = config.head == "classifier" and _scores_last_token(self.encoder)
         self._poolers = [_POOLERS[mode] for mode in config.poolings]
         self._layers = nn.Sequential(*map(_layer, config.layers))
         self._kept = config.kept_dimensions
@@ -73,9 +74,8 @@ class Network(nn.Module):
         model, weights = self.encoder, mask[..., None].float()
         inputs = {"input_ids": token_ids, "attention_mask": mask}
         inputs |= {} if type_ids is None else {"token_type_ids": type_ids}
-        if self._head == "classifier" and hasattr(model, "score") and model.config.pad_token_id is None:
-            # A decoder finds its last token by the padding's id, and takes no batch if it has none.
-            return _POOLERS["lasttoken"](model.score(model.base_model(**inputs)[0]).float(), weights)
+        if self._scores_last_token:
+            return _last_token_scores(model, inputs, weights)
         states: Tensor = model(**inputs)[0].float()
         if self._head == "classifier":
             return states
@@ -84,6 +84,20 @@ class Network(nn.Module):
             return logits[:, :1] - logits[:, 1:].sum(1, keepdim=True)
         vectors: Tensor = self._layers(torch.cat([pool(states, weights) for pool in self._poolers], 1))
         return vectors[:, : self._kept]
+
+
+def _last_token_scores(model: Any, inputs: dict[str, Tensor], mask: Tensor) -> Tensor:
+    """As a decoder's classifier does, whose own search takes no batch without a pad id, and has no CUDA kernel."""
+    if (pad_id := getattr(model.config, "pad_token_id", None)) is not None:
+        mask = mask * ((inputs["input_ids"][..., None] != pad_id) | (mask.cumsum(1) == 1))
+    return _POOLERS["lasttoken"](model.score(model.base_model(**inputs)[0]).float(), mask)
+
+
+def _scores_last_token(model: Any) -> bool:
+    if not hasattr(model, "score") or model.config.is_encoder_decoder:
+        return False
+    inputs = {"input_ids": torch.arange(5, 9)[None], "attention_mask": torch.ones(1, 4, dtype=torch.int64)}
+    return torch.allclose(_last_token_scores(model, inputs, torch.ones(1, 4, 1)), model(**inputs)[0], atol=1e-4)
 
 
 def _encoder(config: EmbeddingConfig) -> Any:

@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Dense, Dropout, L
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from despina_backends.embedding import build
+from despina_backends.embedding import network
 from despina_backends.embedding.config import POOLINGS, load_embedding_config
 from despina_backends.embedding.input_processor import EmbeddingInputProcessor
 from despina_backends.runtime import builder
@@ -104,7 +104,7 @@ def test_a_failed_build_gives_its_cause(folder, monkeypatch):
 
 
 def test_a_trace_that_holds_only_for_its_example_is_refused(folder, monkeypatch):
-    monkeypatch.setitem(build._POOLERS, "mean", lambda states, _: states[:, 0] * (1 if states.shape[1] < 9 else -1))
+    monkeypatch.setitem(network._POOLERS, "mean", lambda states, _: states[:, 0] * (1 if states.shape[1] < 9 else -1))
     with pytest.raises(SetupError, match="does not give the model's own vectors"):
         embed(folder)
 

@@ -30,7 +30,7 @@ from support.classifiers import (
 pytestmark = pytest.mark.slow
 
 QUERY = "Which animal purrs?"
-DOCUMENTS = ["Cats purr.", "Dogs do.", "A somewhat longer Sentence, with commas.", "a [SEP] b", "Café, 東京", ""]
+DOCUMENTS = ["Cats purr.", "Dogs do.", "A somewhat longer Sentence, with commas.", "a [SEP] b [PAD]", "Café, 東京", ""]
 LONG = " ".join(map(str, range(400)))
 
 

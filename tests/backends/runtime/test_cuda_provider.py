@@ -9,6 +9,7 @@ from despina_backends.runtime.emit.standard import finish_export, write_standard
 from despina_backends.vision.kind import vision_encoder_spec
 from support.asr import TINY_WHISPER
 from support.checkpoints import ON_GRAPH
+from support.classifiers import CLASSIFIERS, write_causal_reranker, write_classifier
 from support.cuda_provider import assert_runs_on_cuda, cuda_faults
 from support.embedders import ENCODERS
 from support.omni_checkpoints import FAMILIES
@@ -37,6 +38,13 @@ def test_the_provider_can_run_every_node(request, maker, kind):
     assert specs
     for spec in specs:
         assert_runs_on_cuda(spec, spec.export.precisions[0])
+
+
+@pytest.mark.parametrize("kind", [*(kind for kind in CLASSIFIERS if kind != "bart"), "yes or no"])
+def test_the_provider_can_run_every_node_of_a_classifier(tmp_path, kind):
+    write_classifier(tmp_path, kind) if kind in CLASSIFIERS else write_causal_reranker(tmp_path)
+    (spec,) = registry.graph_specs(str(tmp_path), None)
+    assert_runs_on_cuda(spec)
 
 
 def ones(graph, *shape):

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import fields
 
 from despina_wire.asr import TranscriptionRequest, UploadRequest
-from despina_wire.embedding import EmbeddingRequest
+from despina_wire.embedding import ClassifyRequest, EmbeddingRequest, ScoreRequest
 from despina_wire.events import event_list_type
 from despina_wire.images import ImageRequest
 from despina_wire.requests import Request
@@ -23,7 +23,7 @@ from support.servers import DESPINA, ROOT
 
 PAGE = (ROOT / "docs/triton.md").read_text()
 ROOTS = [Sampling, Request, EmbeddingRequest, TranscriptionRequest, UploadRequest, SpeechRequest, VoicesRequest]
-ROOTS += [VadRequest, EndOfTurnRequest]
+ROOTS += [VadRequest, EndOfTurnRequest, ClassifyRequest, ScoreRequest]
 BETWEEN_STAGES = {"SpokenReply", "TalkerPrompt", "Tile", "SpokenTokens", "Codes", "PromptRewrite", "RewriteResult"}
 
 
