@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import signal
 import socket
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 def refusal(*arguments):
     result = subprocess.run([DESPINA, "serve", "--port", "0", *map(str, arguments)], capture_output=True, text=True)
-    lines = [line for line in result.stderr.splitlines() if line.strip() and "Building the" not in line]
+    lines = [line for line in result.stderr.splitlines() if not re.search(r"^\s*$|^Building the|\d MB$", line)]
     assert result.returncode and len(lines) == 1 and lines[0].startswith("despina: "), result.stderr
     return lines[0]
 
