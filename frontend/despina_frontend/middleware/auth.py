@@ -74,8 +74,8 @@ class ApiKeyMiddleware:
             await self._app(scope, receive, send)
             return
         cause = "The API key is not one of this server's" if key else "This server needs an API key"
-        header = "x-api-key: KEY" if is_anthropic(scope) else "Authorization: Bearer KEY"
-        response = error_response(Failed(401, f"{cause}; send '{header}'.", code="invalid_api_key"))
+        form = "x-api-key: KEY" if is_anthropic(scope) else "Authorization: Bearer KEY"
+        response = error_response(Failed(401, f"{cause}; send '{form}'.", code="invalid_api_key"))
         response.headers["WWW-Authenticate"] = "Bearer"
         await response(scope, receive, send)
 

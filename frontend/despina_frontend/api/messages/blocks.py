@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, WrapValidator, model_validator
 
 from despina_frontend.api.content import joined
 from despina_frontend.api.generation import ReasoningEffort, ToolParameters
+from despina_frontend.api.messages.tools import AnyTool, ToolChange
 from despina_frontend.api.schema import FieldError, Items, JsonObject, Schema, one_of, unsupported_field
 from despina_frontend.media import Source
 from despina_wire.requests import Attachment, Message, ToolCall
@@ -266,14 +267,47 @@ class TurnConfig(Schema):
     """From here on, in place of the request's."""
 
 
+class ToolByName(Schema):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class ToolByDefinition(Schema):
+    type: Literal["tool_definition"]
+    definition: AnyTool
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+class ToolChangeBlock(Schema):
+    """It adds a tool to those that the model is shown, or removes one."""
+
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[
+        ToolByName | ToolByDefinition, one_type("tools", tool_reference=ToolByName, tool_definition=ToolByDefinition)
+    ]
+
+    def change(self) -> ToolChange:
+        definition = self.tool.definition if isinstance(self.tool, ToolByDefinition) else None
+        return ToolChange(self.tool.name, self.type == "tool_addition", definition)
+
+
+_SystemBlock = Annotated[
+    TextBlock | ToolChangeBlock,
+    one_type("system blocks", text=TextBlock, tool_addition=ToolChangeBlock, tool_removal=ToolChangeBlock),
+]
+
+
 class SystemTurn(Schema):
     role: Literal["system"]
-    content: TextBlocks = []
+    content: Annotated[Items[_SystemBlock], _blocks_or_text(_SystemBlock)] = []
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: TurnConfig = TurnConfig()
 
     def to_wire(self, param: str) -> Iterator[Message]:
-        return system_messages(self.content)
+        return system_messages([block for block in self.content if isinstance(block, TextBlock)])
 
 
 def system_messages(blocks: list[TextBlock]) -> Iterator[Message]:
@@ -295,3 +329,11 @@ def _turn_schema(given: JsonObject) -> type[Schema]:
 
 
 Turn = Annotated[UserTurn | AssistantTurn | SystemTurn, one_of(_turn_schema)]
+
+
+def tool_changes(turns: Iterable[Turn]) -> Iterator[ToolChange]:
+    for block in (block for turn in turns for block in turn.content):
+        if isinstance(block, ToolChangeBlock):
+            yield block.change()
+        elif isinstance(block, ToolResultBlock):
+            yield from (ToolChange(each.tool_name) for each in block.content if isinstance(each, ToolReferenceBlock))

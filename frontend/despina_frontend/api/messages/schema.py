@@ -1,6 +1,6 @@
 """The body of a Messages request, and how it becomes the chat request that Triton takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -11,11 +11,11 @@ from despina_frontend.api.messages.blocks import (
     AssistantTurn,
     SystemTurn,
     TextBlocks,
-    ToolReferenceBlock,
     Turn,
     UserTurn,
     one_type,
     system_messages,
+    tool_changes,
 )
 from despina_frontend.api.messages.tools import AnyTool, MessagesToolChoice, offered_tools
 from despina_frontend.api.sampling import StopStrings, merge_alias
@@ -140,9 +140,9 @@ class MessagesRequest(ChatFields):
         chat = self.chat_request(
             headers,
             messages,
-            tools=offered_tools(self.tools, self.tool_choice, set(self._referenced_tools())),
+            tools=offered_tools(self.tools, self.tool_choice, tool_changes(self.messages)),
             tool_choice=self.tool_choice.to_wire(),
-            response_format=answer and (answer.schema_ or {"type": "object"}),
+            response_format=(answer.schema_ or {"type": "object"}) if answer else None,
             names=_NAMES,
         )
         if chat.n > 1 or chat.logprobs is not None or chat.prompt_logprobs is not None or chat.return_token_ids:
@@ -163,7 +163,3 @@ class MessagesRequest(ChatFields):
         calls = (call for message in messages for call in message.tool_calls)
         check_text_size(sum(len(each.content) for each in messages) + sum(len(call.arguments) for call in calls))
         return messages
-
-    def _referenced_tools(self) -> Iterator[str]:
-        results = (result for turn in self.messages if isinstance(turn, UserTurn) for result in turn.results)
-        return (block.tool_name for each in results for block in each.content if isinstance(block, ToolReferenceBlock))

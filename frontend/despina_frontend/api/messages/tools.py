@@ -1,8 +1,8 @@
 """The tools of a Messages request, and its choice among them."""
 
 import json
-from collections.abc import Collection, Sequence
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -38,7 +38,7 @@ class MessagesTool(Schema):
     allowed_callers: AllowedCallers = None
     """If given, it must include `direct`."""
     defer_loading: bool = False
-    """The model is shown the tool once a result's `tool_reference` names it."""
+    """The model is shown the tool once a `tool_reference` names it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -88,15 +88,24 @@ class MessagesToolChoice(Schema):
         return "required" if self.type == "any" else self.type
 
 
-def offered_tools(tools: Sequence[AnyTool], choice: MessagesToolChoice, referenced: Collection[str]) -> list[Tool]:
+class ToolChange(NamedTuple):
+    """What the history says of a tool."""
+
+    name: str
+    is_shown: bool = True
+    definition: MessagesTool | BuiltInTool | None = None
+
+
+def offered_tools(tools: Sequence[AnyTool], choice: MessagesToolChoice, changes: Iterable[ToolChange]) -> list[Tool]:
     """No tool is deferred where only Anthropic's own search could have found it."""
-    built_in = [tool for tool in tools if isinstance(tool, BuiltInTool)]
-    if choice.name and any(tool.name == choice.name for tool in built_in):
+    loads_all = any(tool.type.startswith("tool_search") for tool in tools)
+    shown, defined = {choice.name: True}, {}
+    for name, is_shown, definition in changes:
+        shown[name] = is_shown
+        if definition:
+            defined[name] = definition
+    tools = [*(tool for tool in tools if tool.name not in defined), *defined.values()]
+    if choice.name and any(isinstance(tool, BuiltInTool) and tool.name == choice.name for tool in tools):
         raise RequestError("'tool_choice' names one of Anthropic's own tools, and none is served.", "tool_choice")
-    loads_all = any(tool.type.startswith("tool_search") for tool in built_in)
-    return [
-        tool.to_wire()
-        for tool in tools
-        if isinstance(tool, MessagesTool)
-        and (loads_all or not tool.defer_loading or tool.name == choice.name or tool.name in referenced)
-    ]
+    own = (tool for tool in tools if isinstance(tool, MessagesTool))
+    return [tool.to_wire() for tool in own if shown.get(tool.name, loads_all or not tool.defer_loading)]

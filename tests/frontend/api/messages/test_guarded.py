@@ -46,7 +46,7 @@ def test_a_reply_repeats_an_alias(locked):
 
 
 def test_a_key_has_one_cache_in_either_header_and_shares_it_with_no_other(locked):
-    fields = {"model": "default", "messages": user("A secret. " * 8), "max_tokens": 1}
+    fields = {"model": "default", "messages": user("A secret."), "max_tokens": 1, "extra_body": {"cache_salt": "new"}}
     callers = (("sk-one", "api_key"), ("sk-two", "api_key"), ("sk-one", "auth_token"))
     cached = [messages(locked, *each).create(**fields).usage.cache_read_input_tokens for each in callers]
     assert cached[:2] == [0, 0] and cached[2] > 16

@@ -154,6 +154,17 @@ def test_built_in_tools_are_left_out_and_deferred_ones_wait_for_a_reference():
         assert [tool.name for tool in chat.tools] == ["f", "g"]
 
 
+def test_system_messages_add_and_remove_tools():
+    changes = [
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}},
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "g"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "h"}}},
+    ]
+    given = [{"name": "f"}, {"name": "g", "defer_loading": True}]
+    chat = wire([*user("Hi"), {"role": "system", "content": changes}], tools=given)
+    assert ([tool.name for tool in chat.tools], turns(chat)) == (["g", "h"], [("user", "Hi")])
+
+
 @pytest.mark.parametrize(
     ("choice", "expected"),
     [
