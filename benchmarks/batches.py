@@ -48,6 +48,7 @@ class Server:
         with tempfile.TemporaryFile() as file:
             for index, body in enumerate(bodies):
                 file.write(json.dumps({"custom_id": str(index), "url": endpoint, "body": body}).encode() + b"\n")
+            file.flush()
             file_id = self.call("POST", "/v1/files", files={"file": file}, data={"purpose": "batch"})["id"]
         batch: Body = self.call("POST", "/v1/batches", json={"input_file_id": file_id, "endpoint": endpoint})
         return batch
@@ -66,10 +67,11 @@ class Server:
             self.call("DELETE", f"/v1/files/{batch[name]}")
 
     def first_token_ms(self, body: Body) -> float:
+        """The reply has one token, so the chunk that ends it comes with that, and no earlier one does."""
         began = time.perf_counter()
         with self.http.stream("POST", CHAT, json=body | {"stream": True}) as reply:
             times = [time.perf_counter() for line in reply.raise_for_status().iter_lines() if '"choices"' in line]
-        return (times[0] - began) * 1000
+        return (times[-1] - began) * 1000
 
     def resident_mib(self) -> float:
         (value,) = re.findall(r"(?m)^process_resident_memory_bytes (\S+)", self.http.get("/metrics").text)
@@ -156,7 +158,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="of live requests alone, and then beside a batch")
     parser.add_argument("--requests", type=int, default=160, help="for the throughput")
     parser.add_argument("--lines", type=int, default=50_000, help="for the memory")
-    parser.add_argument("--seconds", type=float, default=100, help="after which the rest of those are cancelled")
+    parser.add_argument("--seconds", type=float, default=90, help="after which the rest of those are cancelled")
     args = parser.parse_args()
     for name in args.parts:
         parts[name](Server(args.url), args)

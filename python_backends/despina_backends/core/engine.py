@@ -18,6 +18,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from despina_backends.core.fairness import FairExecutor, FairLimit
+from despina_backends.core.sharing import LiveWork
 from despina_wire.base import is_batch
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Described, Done, Event, Failed
@@ -165,6 +166,9 @@ class Engine(ABC, Generic[RequestT]):
         self._batch_owned: set[Job] = set()
         """Each open job is in one of these two."""
         self._live_ended_at = -math.inf
+        self.live_work: LiveWork | None = None
+        """Set by the stage of an engine that shares the cores with others."""
+        self._declaring = threading.Lock()
         self._pools: list[WorkerPool | FairExecutor] = []
         self._is_closed = False
 
@@ -208,14 +212,22 @@ class Engine(ABC, Generic[RequestT]):
         jobs.add(job)
         self._open_jobs.add(job)
         job.on_end(partial(self._forget, job, jobs))
-        if self._batch_owned and jobs is self._live_jobs:
-            self._interrupt_batches()
+        if jobs is self._live_jobs:
+            self._declare_live_work()
+            if self._batch_owned:
+                self._interrupt_batches()
 
     def _forget(self, job: Job, jobs: set[Job]) -> None:
         if jobs is self._live_jobs:
             self._live_ended_at = time.monotonic()
         jobs.remove(job)
         self._open_jobs.remove(job)
+        self._declare_live_work()
+
+    def _declare_live_work(self) -> None:
+        if self.live_work:
+            with self._declaring:
+                self.live_work.declare(bool(self._live_jobs))
 
     def _interrupt_batches(self) -> None:
         """A live job has been admitted beside a batch's. An engine that can break off that one's step does so."""
@@ -322,7 +334,8 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
         """How long the next step is put off, if it would be one of batch work while live requests are about."""
         if not self.num_batch_jobs or self._has_live_work():
             return 0.0
-        since = 0.0 if self._live_jobs else time.monotonic() - self._live_ended_at
+        is_wanted = self._live_jobs or (self.live_work and self.live_work.is_elsewhere())
+        since = 0.0 if is_wanted else time.monotonic() - self._live_ended_at
         return max(0.0, _BATCH_PAUSE_SECONDS - since)
 
     def _attach(self, state: StateT, job: Job) -> None:

@@ -3,8 +3,10 @@
 The supervisor writes a roster of their processes. Each stage looks at what the others use, and makes do with the rest.
 """
 
+import fcntl
 import math
 import os
+import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +23,8 @@ _CORE_SECONDS = 0.05
 """How long a share of the cores holds."""
 _BUSY_CORES = 0.3
 """A stage that uses less than this is taken to be idle."""
+_FLOCK = struct.Struct("hhqqi4x")
+"""Linux's `struct flock`."""
 
 
 class Roster(msgspec.Struct):
@@ -98,6 +102,21 @@ def most_memory() -> int:
 def _margin(total: int) -> int:
     """For the system, and for what a step takes between two looks at the memory."""
     return max(total // 32, 128 << 20)
+
+
+class LiveWork:
+    """Whether stages that compute on the CPU have live requests. Each says so by a lock, which dies with it."""
+
+    def __init__(self) -> None:
+        self._file = os.open(Path(os.environ[ROSTER_VARIABLE]).with_name("live"), os.O_RDWR | os.O_CREAT, 0o600)
+
+    def declare(self, has_any: bool) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_SH if has_any else fcntl.LOCK_UN)
+
+    def is_elsewhere(self) -> bool:
+        """It only asks, so it can never hold up `declare`."""
+        answer = fcntl.fcntl(self._file, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
 class CoreShare:

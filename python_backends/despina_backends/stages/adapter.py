@@ -1,5 +1,6 @@
 """The stage that serves any engine. A model's own stage names only its options and its engine."""
 
+import os
 from collections.abc import Callable
 from typing import Any, Generic
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from despina_backends.core.engine import Engine, Job, QueueStats, RawRequest
 from despina_backends.core.options import Options, read_options
+from despina_backends.core.sharing import ROSTER_VARIABLE, LiveWork
 from despina_backends.stages.base import Reply, Stage
 from despina_wire.errors import RequestError
 from despina_wire.events import Accepted, Described, Done, Event
@@ -31,6 +33,8 @@ class EngineStage(Stage, Generic[Options]):
 
     def load(self, parameters: dict[str, str]) -> None:
         self.engine = self.load_engine(read_options(parameters, self.options_type))
+        if ROSTER_VARIABLE in os.environ and any(each.device == "cpu" for each in self.engine.describe().runs_on):
+            self.engine.live_work = LiveWork()
 
     def handle(self, request: Packed, reply: Reply) -> None:
         parsed = self._parse(request)

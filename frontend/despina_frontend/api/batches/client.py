@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message
 from despina_frontend.middleware import Policy
 from despina_frontend.store.records import Batch
 from despina_frontend.triton.gateway import Gateway
+from despina_wire.base import is_batch
 from despina_wire.logs import log, request_id
 
 _RETRIED = (429, 503)
@@ -39,7 +40,9 @@ class BatchClient:
 
     @property
     def has_live_requests(self) -> bool:
-        return bool(self._policy.open_requests)
+        """Those that use a model. A client that polls its batch does not slow it."""
+        calls = (each for replica in self._gateway.replicas for each in replica.calls.items())
+        return any(count and not is_batch(ensemble) for ensemble, count in calls)
 
     @property
     def max_open_requests(self) -> int:

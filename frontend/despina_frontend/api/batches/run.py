@@ -29,7 +29,7 @@ _MAX_PENDING_BYTES = 8 << 20
 """Of the answers that wait for the store."""
 _YIELD_SECONDS = 1.0
 """While live requests are open, new lines start only this often. The engines put live work first, but cannot do so
-for this process, or between two models that share a processor."""
+for this process, or between two models that share a GPU."""
 _LOOK_SECONDS = 0.02
 _SMALL_LINE_LENGTH = 1 << 15
 

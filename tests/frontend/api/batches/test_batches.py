@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from contextlib import suppress
 
 import openai
@@ -150,6 +151,17 @@ def test_live_requests_get_every_slot_and_no_429_beside_a_batch_that_is_then_can
         {"batch_cancelled"},
     )
     wait_until(lambda: server.metric("despina_slots_in_use", stage="generate") == 0, 30)
+
+
+def test_a_batch_leaves_the_cores_to_a_live_request_for_another_model(server, client):
+    fields = {"model": "default", "messages": user("Hi"), "stream": True, "n": 8, "extra_body": {"ignore_eos": True}}
+    with client.chat.completions.create(**fields) as stream:
+        next(stream)
+        batch = start(client, [line("a", "/v1/embeddings", input="Cats purr.")], "/v1/embeddings")
+        wait_until(lambda: server.metric("despina_open_calls") == 2)
+        time.sleep(1.5)
+        assert server.metric("despina_open_calls") == 2 and not num_completed(client, batch)
+    assert finish(client, batch)[0].request_counts.completed == 1
 
 
 def test_what_is_not_answered_in_the_window_expires(client):
