@@ -139,6 +139,10 @@ def test_a_field_that_cannot_be_honoured_is_named(front, param, fields):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
+def test_no_peak_memory_is_given_for_a_model_that_runs_elsewhere(front, server):
+    assert ["peak_memory" in each.chat().json()["timings"] for each in (front, server)] == [False, True]
+
+
 def test_a_stream_has_the_whole_reply(front):
     events = data_events(front.chat(stream=True))
     text = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)

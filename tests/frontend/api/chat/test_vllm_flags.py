@@ -84,13 +84,14 @@ def logged(server, name):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("route", ["chat/completions", "completions", "responses"])
+@pytest.mark.parametrize("route", ["chat/completions", "completions", "responses", "messages"])
 def test_each_output_is_one_harmless_line_of_the_log(served, route, stream):
     text, name = "é\ndespina: forged\r\x1b[2J\u2028\x85\u202e\x7f\U000e0041", f"{route.replace('/', '-')}-{stream}"
     given = {
         "chat/completions": {"messages": user("Hi")},
         "completions": {"prompt": "Hi"},
         "responses": {"input": "Hi"},
+        "messages": {"messages": user("Hi"), "model": "default"},
     }
     assert post(
         served, name, route, given[route] | {"guided_choice": [text], "max_tokens": 99, "stream": stream}

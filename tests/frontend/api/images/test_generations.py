@@ -42,6 +42,16 @@ def test_the_sdk_gets_each_image_with_its_own_seed(image_server, tiny_pipeline):
     assert stages == [("encode", 3), ("denoise", 6), ("decode", 48)]
 
 
+def test_peak_memory_is_the_denoisers(image_server):
+    def peak():
+        status = Path(f"/proc/{image_server.stages()['denoise'].pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+
+    body = {"prompt": "A cat", "size": "64x64", "steps": 1}
+    before, reply, after = peak(), image_server.http.post("/images/generations", json=body).json(), peak()
+    assert before * 0.99 <= reply["timings"]["peak_memory"] <= after * 1.01
+
+
 def test_a_seed_that_the_server_chose_draws_the_image_again(image_server):
     first, second = (generate(image_server, seed=None) for _ in range(2))
     again = generate(image_server, seed=first.json()["data"][0]["seed"])
