@@ -242,7 +242,7 @@ async def announce_api(gateway: "Gateway", url: str, tritons: list[str], needs_k
             models = await gateway.require_ready()
             break
         await asyncio.sleep(0.1)
-    names = ", ".join(model.id for model in models) or "no model for the API"
+    names = ", ".join(model.name for model in await gateway.listing()) or "no model for the API"
     key = ' -H "Authorization: Bearer $DESPINA_API_KEY"' * needs_key
     for target in gateway.aliases.unserved(models):
         log.warning("An --alias stands for '%s', which is not served, so it answers 404. Served: %s.", target, names)
