@@ -50,7 +50,7 @@ class MediaCache:
 
     async def find(self, owner: str, keys: Collection[bytes]) -> dict[bytes, CachedFile]:
         """Those that are here, and that have neither expired nor been replaced through another frontend."""
-        own = self._files.get(owner, {})
+        own = self._files.get(owner, OrderedDict())
         if not (held := {key: own[key] for key in keys if key in own}):
             return {}
         names = {key: _record_name(owner, key) for key in held}

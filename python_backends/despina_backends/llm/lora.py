@@ -68,7 +68,7 @@ def find_adapter(paths: dict[str, str], wanted: Iterable[str]) -> str:
 
 def default_adapters(listing: str, names: Collection[str]) -> dict[str, str]:
     """By modality, from one MODALITY=NAME on each line. `names` are those of the model's adapters."""
-    defaults = {}
+    defaults: dict[str, str] = {}
     for modality, _, name in (line.partition("=") for line in listing.splitlines()):
         if modality not in MODALITIES or modality in defaults:
             raise SetupError(

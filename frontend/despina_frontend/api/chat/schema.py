@@ -103,11 +103,11 @@ class ChatCompletionRequest(ChatFields):
         return self
 
     def to_wire(self, headers: Mapping[str, str]) -> ChatRequest:
-        functions = self.functions or [tool.definition for tool in self.tools]
+        definitions = [*(self.functions or ()), *(tool.definition for tool in self.tools)]  # Only one of them is given.
         request = self.chat_request(
             headers,
             wire_messages(self.messages),
-            tools=[function.to_wire() for function in functions],
+            tools=[definition.to_wire() for definition in definitions],
             tool_choice=self._wire_tool_choice(),
             response_format=self.response_format.answer_schema() if self.response_format else None,
             names=_LEGACY_NAMES if self.functions else OWN_NAMES,
