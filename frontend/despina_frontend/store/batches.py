@@ -60,9 +60,10 @@ class Batches:
     def unended(self) -> list[OpenBatch]:
         """The oldest first."""
         self._backend.locks.renew()
-        query = sa.select(batch_jobs.c.id, batch_jobs.c.owner, batch_jobs.c.stops_at)
+        query = sa.select(batch_jobs.c.record, batch_jobs.c.stops_at).where(batch_jobs.c.ended_at.is_(None))
         with self._backend.engine.connect() as connection:
-            return sorted(OpenBatch(*row) for row in connection.execute(query.where(batch_jobs.c.ended_at.is_(None))))
+            found = [OpenBatch(_decoded(row.record), row.stops_at) for row in connection.execute(query)]
+        return sorted(found, key=lambda each: each.batch.id)
 
     def take(self, batch_id: str) -> tuple[Batch, bytes] | None:
         """Take the lock of a batch that nobody runs. With the batch comes a bit for each request that is answered."""

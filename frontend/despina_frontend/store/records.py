@@ -117,6 +117,8 @@ class Batch(msgspec.Struct, kw_only=True):
     expires_at: int
     output_seconds: int | None
     metadata: dict[str, str] | None
+    models: list[str] = []
+    """Those that were served for its endpoint when it was made."""
     status: str = "validating"
     entered_at: dict[str, int] = {}
     """For each later status that it has had."""
@@ -132,7 +134,6 @@ class Batch(msgspec.Struct, kw_only=True):
 
 
 class OpenBatch(NamedTuple):
-    id: str
-    owner: str
+    batch: Batch
     stops_at: int
     """When it expires, or 0 once it has been cancelled."""

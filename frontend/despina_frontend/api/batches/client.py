@@ -22,12 +22,19 @@ more it fails, or it would take the model from live requests until its batch exp
 _REQUESTS_PER_SLOT = 1.25
 """A little more than the slots, so that the next request is tokenized when one falls free."""
 _LEAST_SLOTS = 32
+_JOBS = {"/v1/completions": "completion", "/v1/embeddings": "embedding"}
+"""The other endpoints chat."""
 
 
 class Answer(NamedTuple):
     status: int
     request_id: str
     body: bytes
+
+
+def models_for(gateway: Gateway, endpoint: str) -> set[str]:
+    served = (model for replica in gateway.replicas for model in replica.catalogue.models)
+    return {model.id for model in served if _JOBS.get(endpoint, "chat") in model.jobs}
 
 
 class BatchClient:
@@ -57,6 +64,10 @@ class BatchClient:
             for each in self._gateway.replicas
         )
         return int(max(_LEAST_SLOTS, sum(slots)) * _REQUESTS_PER_SLOT)
+
+    def can_run(self, batch: Batch) -> bool:
+        """Servers of one machine share the default store, and another's models would give wrong answers."""
+        return not batch.models or not models_for(self._gateway, batch.endpoint).isdisjoint(batch.models)
 
     async def answer(self, batch: Batch, cache_key: str, body: bytes) -> Answer:
         """`cache_key` stands for the API key, which is not stored, in partitioning the prefix cache."""

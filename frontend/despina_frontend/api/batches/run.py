@@ -48,6 +48,7 @@ class BatchRun:
         self, batch: Batch, answered: bytes, store: Store, client: BatchClient, num_runs: Callable[[], int]
     ) -> None:
         """`num_runs` counts the batches that share the client's capacity."""
+        self.owner = batch.owner
         self._batch = batch
         self._answered = answered
         self._store = store

@@ -2,13 +2,11 @@
 
 import asyncio
 import time
-from collections import Counter
 from contextlib import suppress
 from contextvars import Context
 
 from despina_frontend.api.batches.client import BatchClient
 from despina_frontend.api.batches.run import BatchRun
-from despina_frontend.store.records import OpenBatch
 from despina_frontend.store.store import Store
 from despina_wire.errors import RequestError
 from despina_wire.logs import log
@@ -23,7 +21,7 @@ _CLOSE_SECONDS = 3.0
 class BatchService:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._runs: dict[OpenBatch, tuple[BatchRun, asyncio.Task[None]]] = {}
+        self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
         self._woken = asyncio.Event()
         self._polling: asyncio.Task[None] | None = None
 
@@ -45,23 +43,29 @@ class BatchService:
                 late.cancel()
 
     async def _take_up(self, client: BatchClient) -> None:
-        for batch in await self._store.read(lambda database: database.batches.unended()):
-            if self._has_room(batch) and (taken := await self._store.write(lambda db: db.batches.take(batch.id))):  # noqa: B023
-                run = BatchRun(*taken, self._store, client, lambda: len(self._runs))
-                self._runs[batch] = run, asyncio.create_task(self._run(batch, run), context=Context())
+        for batch, stops_at in await self._store.read(lambda database: database.batches.unended()):
+            if stops_at <= time.time():
+                is_wanted = len(self._runs) < MAX_RUNS + _MAX_ENDING_RUNS
+            else:
+                is_wanted = self._has_room(batch.owner) and client.can_run(batch)
+            if is_wanted and batch.id not in self._runs:
+                await self._take(batch.id, client)
 
-    def _has_room(self, batch: OpenBatch) -> bool:
-        if batch.stops_at <= time.time():
-            return len(self._runs) < MAX_RUNS + _MAX_ENDING_RUNS
-        owners = Counter(each.owner for each in self._runs)
-        return len(self._runs) < MAX_RUNS and owners[batch.owner] < MAX_RUNS_PER_OWNER
+    def _has_room(self, owner: str) -> bool:
+        num_own = sum(run.owner == owner for run, _ in self._runs.values())
+        return len(self._runs) < MAX_RUNS and num_own < MAX_RUNS_PER_OWNER
 
-    async def _run(self, batch: OpenBatch, run: BatchRun) -> None:
+    async def _take(self, batch_id: str, client: BatchClient) -> None:
+        if taken := await self._store.write(lambda database: database.batches.take(batch_id)):
+            run = BatchRun(*taken, self._store, client, lambda: len(self._runs))
+            self._runs[batch_id] = run, asyncio.create_task(self._run(batch_id, run), context=Context())
+
+    async def _run(self, batch_id: str, run: BatchRun) -> None:
         try:
             with suppress(RequestError):  # The store has logged its failure, and the next poll tries again.
                 await run.run()
         except Exception:
             log.exception("A batch failed, and will be taken up again")
         finally:
-            del self._runs[batch]
-            await self._store.release(batch.id)
+            del self._runs[batch_id]
+            await self._store.release(batch_id)

@@ -22,7 +22,7 @@ from despina_frontend.middleware.limits import deadline
 from despina_frontend.store.records import CUT_OFF, Turn
 from despina_frontend.store.store import BUSY_SECONDS, Store, unavailable
 from despina_frontend.triton.calls import Call
-from despina_frontend.triton.gateway import Gateway
+from despina_frontend.triton.gateway import Gateway, model_not_found
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, failure, logged_failure
 from despina_wire.events import Accepted, Failed, Scored
@@ -299,14 +299,14 @@ class ResponseService:
         num_resumed = 0
         for response_id in (each for each in ids if each not in self._runs):
             # A task of its own, for a context of its own.
-            num_resumed += await asyncio.create_task(self._resume(response_id, request_seconds))
+            await asyncio.create_task(self._resume(response_id, request_seconds))
+            num_resumed += response_id in self._runs
             if num_resumed == _MAX_RESUMED_AT_ONCE:
                 return
 
-    async def _resume(self, response_id: str, request_seconds: int) -> bool:
-        """Returns whether it was this frontend's to take."""
+    async def _resume(self, response_id: str, request_seconds: int) -> None:
         if not (taken := await self.store.write(lambda database: database.resumable.take(response_id))):
-            return False
+            return
         owner, saved, num_restarts = taken
         current_owner.set(owner)
         deadline.set(asyncio.get_running_loop().time() + request_seconds if request_seconds else None)
@@ -317,12 +317,13 @@ class ResponseService:
         finally:
             if response_id not in self._runs:
                 await self.store.release(response_id)
-        return True
 
     async def _restart(self, owner: str, response: Body, saved: bytes, num_restarts: int) -> None:
         try:
             translation = await restore_request(self.store, owner, response["id"], saved)
             model = await self.prepare(translation)
+            if model.name != response["model"]:
+                raise model_not_found(response["model"], [model])
             await self._gateway.cancel_orphan(model.id, "chat", response["id"])
             # The stages remember the ids that were cancelled.
             call = self._gateway.call(model, translation.chat, call_id=uuid.uuid4().hex, stream=True)
@@ -355,8 +356,9 @@ class ResponseService:
 
 
 def _is_passing(cause: Failed, response: Body) -> bool:
-    """Whether another try may get over it."""
-    return cause.status in (429, 503) and time.time() < response["created_at"] + _RESUME_SECONDS
+    """Whether another try may get over it. Another server on this store may have a model that this one lacks."""
+    may_pass = cause.status in (429, 503) or cause.code == "model_not_found"
+    return may_pass and time.time() < response["created_at"] + _RESUME_SECONDS
 
 
 def _minimal_stream(response: Body) -> list[Body]:

@@ -4,14 +4,18 @@ import os
 import signal
 import socket
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import openai
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from despina_frontend.api.batches.lines import MAX_REQUESTS
 from despina_frontend.api.files import MAX_FILE_BYTES
+from despina_frontend.middleware.auth import owner_of_key
+from despina_frontend.store.database import open_database
+from despina_frontend.store.records import BatchProgress
 from support.batches import CHAT, finish, line, num_completed, start
 from support.servers import DESPINA, is_gone, launch, serving, user, wait_until
 from support.stores import on_disk
@@ -171,6 +175,18 @@ def test_what_is_not_answered_in_the_window_expires(client):
     assert (batch.status, [each["error"]["code"] for each in errors]) == ("expired", ["batch_expired"] * 9)
     with pytest.raises(openai.BadRequestError, match="'expired' cannot be cancelled"):
         client.batches.cancel(batch.id)
+
+
+def test_a_batch_for_another_servers_models_is_left_to_that(client, store_url):
+    ours, *_ = finish(client, start(client, [line("a")]))
+    with closing(open_database(store_url, 30)) as database:
+        made = database.batches.find(owner_of_key("none"), ours.id)
+        assert made.models == ["long"]
+        fresh = {"status": "validating", "total": 0, "progress": BatchProgress()}
+        database.batches.create(theirs := replace(made, id="batch_0", models=["another"], **fresh))
+    finish(client, start(client, [line("a")]))
+    assert client.batches.retrieve(theirs.id).status == "validating"
+    assert finish(client, client.batches.cancel(theirs.id))[0].status == "cancelled"
 
 
 def test_other_frontends_go_on_after_kill_9_and_after_a_drain(frontend, new_store):
