@@ -26,7 +26,6 @@ from despina_wire.base import RunsOn
 
 _PROBE_LENGTHS = (160, 13, 1)
 """The first is past the narrowest windows of local attention."""
-_PROBE_TEXTS = ("A few words to try it on.", "And some more.")
 _TOLERANCES = {"fp32": 1e-3, "fp16": 0.03}
 _LONGEST_COMPILED = 4096
 
@@ -102,7 +101,7 @@ class EmbedderBuilder:
 
     def _sample(self, *lengths: int) -> Sample:
         """The inputs for texts of these lengths in tokens. A classifier's end as its tokenizer ends them."""
-        probe = self.tokenizer.encode(*_PROBE_TEXTS[: 1 + self._scores_pairs])
+        probe = self.tokenizer.encode("A few words to try it on.", "And some more." if self._scores_pairs else None)
         tokens = np.array(np.column_stack([probe.ids, probe.type_ids]) if self._takes_types else probe.ids, np.int32)
         counts = (min(length, self._max_tokens) for length in lengths)
         places = (np.arange(-count, 0) if self._scores_pairs else np.arange(count) for count in counts)

@@ -168,8 +168,8 @@ def skip_unread_tokens(network: Network, sample: dict[str, Tensor]) -> None:
         for linear in (module for module in network.modules() if type(module) is nn.Linear):
             hooks.enter_context(linear.register_forward_hook(note))
         expected = network(**sample)
-    for linear in [linear for linear, is_candidate in is_by_token.items() if is_candidate][-_MATMULS_IN_A_LAYER:]:
-        with linear.register_forward_hook(spoil):
+    for candidate in [module for module, by_token in is_by_token.items() if by_token][-_MATMULS_IN_A_LAYER:]:
+        with candidate.register_forward_hook(spoil):
             is_unread = torch.allclose(network(**sample), expected, atol=1e-5)
         if is_unread:
-            linear.__class__ = _FirstTokenLinear
+            candidate.__class__ = _FirstTokenLinear

@@ -39,7 +39,7 @@ class Layout:
     """Where a tokenizer puts its special tokens around one text or two, and the type that it gives each token."""
 
     def __init__(self, tokenizer: Tokenizer, num_texts: int, with_types: bool) -> None:
-        probe = tokenizer.encode(*["a"] * num_texts)
+        probe = tokenizer.encode("a", "a" if num_texts == 2 else None)
         runs = groupby(zip(probe.sequence_ids, probe.type_ids, probe.ids, strict=True), lambda token: token[:2])
         self._parts = [(text, kind, [token[2] for token in run]) for (text, kind), run in runs]
         self._with_types = with_types
@@ -89,7 +89,7 @@ class TemplatedPairs:
             raise SetupError(f"Cannot serve {config.checkpoint.folder}: it has no chat template to write a pair with.")
         self._template = template
         try:
-            probes = {self._render(*pair, processor.prompt, {}) for pair in ("ab", "cb", "ad")}
+            probes = {self._render(*pair, processor.prompt, {}) for pair in (("a", "b"), ("c", "b"), ("a", "d"))}
         except RequestError:
             probes = set()
         if len(probes) < 3:
