@@ -16,6 +16,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 import psutil
 from aiohttp import web
+
 from remote import despina, free_port
 
 CHAT = {"messages": [{"role": "user", "content": "Tell a story."}], "temperature": 0, "ignore_eos": True}

@@ -143,7 +143,7 @@ class CallTrace:
                 {
                     "gen_ai.usage.input_tokens": usage.prompt_tokens,
                     "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-                    "gen_ai.usage.output_tokens": usage.completion_tokens,
+                    "gen_ai.usage.output_tokens": usage.output_tokens,
                     "gen_ai.latency.time_in_queue": usage.queue_wait_ms / 1000,
                     "gen_ai.latency.time_to_first_token": (usage.queue_wait_ms + usage.prompt_ms) / 1000,
                 }

@@ -1,7 +1,7 @@
 """The names that stand for a model, besides its id."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from despina_wire.catalogue import ServedModel
@@ -13,13 +13,14 @@ OPENAI_IMAGE_NAMES = (
     *("dall-e-2", "dall-e-3", "chatgpt-image-latest"),
     *("gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5", "gpt-image-2", "gpt-image-2-2026-04-21"),
 )
-_DEFAULT_NAMES = (
-    *("", DEFAULT),
-    *("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"),
-    *("tts-1", "tts-1-hd", "gpt-4o-mini-tts"),
-    *("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002"),
-    *OPENAI_IMAGE_NAMES,
-)
+_DEFAULT_NAMES = {
+    **dict.fromkeys(("", DEFAULT), ""),
+    **dict.fromkeys(("whisper-1", "gpt-transcribe", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"), "transcription"),
+    **dict.fromkeys(("tts-1", "tts-1-hd", "gpt-4o-mini-tts"), "speech"),
+    **dict.fromkeys(("text-embedding-3-small", "text-embedding-3-large", "text-embedding-ada-002"), "embedding"),
+    **dict.fromkeys(OPENAI_IMAGE_NAMES, "image"),
+}
+"""Each with the job that it is for."""
 _OPENAI_NAME = re.compile(r"gpt-[3-9]|chatgpt-|o[1-9](-|$)|text-embedding-(3|ada)-|(text-)?davinci-|babbage-")
 _MAX_LENGTH = 256
 """Of a name that a pattern catches, since each chunk of a stream repeats it."""
@@ -55,10 +56,21 @@ class Aliases:
     def _operators_target(self, name: str, models: list[ServedModel]) -> str:
         if target := self.listed(models).get(name):
             return target
-        if name in _DEFAULT_NAMES or len(name) > _MAX_LENGTH or any(model.id == name for model in models):
+        if len(name) > _MAX_LENGTH or any(model.id == name for model in models):
             return ""
-        target = next((target for pattern, target in self._patterns.items() if fnmatchcase(name, pattern)), "")
-        return _successors(models).get(target, target)
+        if name in _DEFAULT_NAMES:
+            return self.pattern_for(name, _DEFAULT_NAMES[name], models)
+        return next(self._matches(name, models, self._patterns), "")
+
+    def pattern_for(self, name: str, job: str, models: list[ServedModel]) -> str:
+        """The target for a name that means a job. `gpt-*` for a chat model must not catch `gpt-image-1`."""
+        targets = self._matches(name, models, (pattern for pattern in self._patterns if pattern != "*"))
+        unfit = {model.id for model in models if job not in model.jobs}
+        return next((target for target in targets if job and target not in unfit), "")
+
+    def _matches(self, name: str, models: list[ServedModel], patterns: Iterable[str]) -> Iterator[str]:
+        targets = (self._patterns[pattern] for pattern in patterns if fnmatchcase(name, pattern))
+        return (_successors(models).get(target, target) for target in targets)
 
 
 def _successors(models: list[ServedModel]) -> dict[str, str]:

@@ -35,6 +35,14 @@ def test_a_whole_alias_comes_before_an_id_and_a_pattern_after(name, target):
     assert Aliases(table, ["ours"]).target(name, MODELS) == target
 
 
+def test_a_pattern_catches_one_of_openais_fixed_names_only_for_its_job():
+    models = [*MODELS, ServedModel("vectors", "embeddings", ["embedding"], [], 0)]
+    aliases = Aliases({"gpt-*": "two", "text-embedding-*": "vectors", "*t": "two", "*": "one"}, [])
+    found = [aliases.target(name, models) for name in ("text-embedding-3-large", "gpt-image-1", "tts-1", "default")]
+    assert found == ["vectors", "default", "default", "default"]
+    assert [aliases.pattern_for("gpt-realtime", job, models) for job in ("chat", "transcription")] == ["two", ""]
+
+
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "gpt2", "olmo", "default", "text-embedding-qwen3"])
 def test_open_models_names_are_not_taken_for_openais(name):
     assert not stands_in_for_openai(name, MODELS[0])
@@ -114,9 +122,12 @@ def test_tiktokens_ids_are_refused_with_the_remedy_until_its_vocabulary_is_at_ha
         np.testing.assert_allclose(embed(ids, name), embed(texts), atol=1e-6)
     np.testing.assert_allclose(embed(ids[0]), embed(texts[0]), atol=1e-6)
     for given, model, cause in (
-        ([[9906], [101, 7592, 102]], "text-embedding-3-small", r"'input\[1\]' looks like token ids of"),
+        ([[101, 7592, 102]], "text-embedding-3-small", "looks like token ids of"),
+        ([9906] * 8193, "text-embedding-3-small", "over 8192"),
         ([9906, 200_000], "text-embedding-3-small", "an id that cl100k_base does not have"),
         (ids, MINILM, "check_embedding_ctx_length=False"),
     ):
         with pytest.raises(openai.BadRequestError, match=cause):
             embed(given, model)
+    with pytest.raises(openai.APIStatusError, match="larger than 16 MiB"):
+        embed([[58040] * 8192] * 17)  # Each is 128 spaces.

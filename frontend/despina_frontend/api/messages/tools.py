@@ -12,12 +12,10 @@ from despina_frontend.api.schema import FieldError, Items, JsonObject, Schema, o
 from despina_wire.errors import RequestError
 from despina_wire.requests import NamedTool, Tool
 
-_BUILT_IN = (
-    *("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset", "wait"),
-    *("bash", "text_editor", "memory", "computer", "browser"),
-)
-"""The prefixes of the types of Anthropic's own tools. It runs those of the first row. A client runs the others, but
-only Claude knows their schemas."""
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor", "mcp_toolset", "wait")
+"""The prefixes of the types of the tools that Anthropic runs."""
+_KNOWN_TO_CLAUDE = ("bash", "text_editor", "memory", "computer", "browser")
+"""And of those that a client runs, but sends no schema for."""
 
 
 def _as_schema(given: object) -> object:
@@ -54,7 +52,7 @@ class MessagesTool(Schema):
 
 
 class BuiltInTool(Schema):
-    """One of Anthropic's own tools, such as `web_search`. It is accepted, and never offered to the model."""
+    """A tool that Anthropic runs, such as `web_search`. It is accepted, and never offered to the model."""
 
     type: str
     name: str = ""
@@ -63,8 +61,10 @@ class BuiltInTool(Schema):
 def _tool_schema(given: JsonObject) -> type[Schema]:
     if (kind := type_of(given, "custom")) == "custom":
         return MessagesTool
-    if kind.startswith(_BUILT_IN):
+    if kind.startswith(_HOSTED):
         return BuiltInTool
+    if kind.startswith(_KNOWN_TO_CLAUDE):
+        raise unsupported_field("tools whose schema only Claude knows (give a 'name' and an 'input_schema')", "type")
     raise unsupported_field("tools of that type", "type")
 
 

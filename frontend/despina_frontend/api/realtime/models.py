@@ -53,9 +53,11 @@ class Models:
 async def find_models(gateway: Gateway, settings: SessionSettings) -> Models:
     chat_name, chat = "", None
     if settings.type == "realtime":
-        chat_name = await _served_name(gateway, settings.model)
+        chat_name = await _served_name(gateway, settings.model, "chat")
         chat = await gateway.find(chat_name, "chat")
-    asr_name = await _served_name(gateway, (settings.audio.input.transcription or Transcription()).model)
+    asr_name = await _served_name(
+        gateway, (settings.audio.input.transcription or Transcription()).model, "transcription"
+    )
     if asr_name or not chat:
         asr: ServedModel | None = await gateway.find_transcriber(asr_name)
     else:
@@ -94,10 +96,14 @@ async def ask(gateway: Gateway, model: ServedModel, request: msgspec.Struct, ans
         return [event async for event in call if isinstance(event, answer)][-1]
 
 
-async def _served_name(gateway: Gateway, name: str) -> str:
+async def _served_name(gateway: Gateway, name: str, job: str) -> str:
     """Clients send OpenAI's newest names by default, so all of that family stand for the default model."""
-    is_default = name in ("default", "whisper-1") or _OPENAI_NAME.match(name)
-    return "" if is_default and all(model.name != name for model in await gateway.listing()) else name
+    if name not in ("default", "whisper-1") and not _OPENAI_NAME.match(name):
+        return name
+    models = await gateway.listing()
+    if any(model.name == name for model in models):
+        return name
+    return "" if name == "default" else gateway.aliases.pattern_for(name, job, models)
 
 
 async def _first(gateway: Gateway, job: str) -> ServedModel | None:
