@@ -60,3 +60,10 @@ def test_an_engine_url_that_may_hold_a_secret_is_refused_unseen(capsys, url):
 def test_an_engine_key_needs_an_engine():
     with pytest.raises(SetupError, match="--engine-key has no effect without --engine-url"):
         read_settings(["--engine-key", "secret"])
+
+
+def test_the_admin_key_leaves_the_environment_and_is_no_api_key(monkeypatch):
+    monkeypatch.setenv("DESPINA_ADMIN_KEY", "boss")
+    assert read_settings(["--triton-only"]).admin_key == "boss" and not read_settings([]).admin_key
+    with pytest.raises(SetupError, match="is an API key too"):
+        read_settings(["--api-key", "boss", "--admin-key", "boss"])

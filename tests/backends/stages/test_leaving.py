@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import uuid
@@ -13,6 +14,7 @@ import pytest
 
 from support.direct import ask, streaming
 from support.embedders import MINILM
+from support.plain_models import write_model
 from support.servers import DESPINA, endless_stream, free_port, serving, user, wait_until
 
 pytestmark = pytest.mark.slow
@@ -110,21 +112,28 @@ def test_sighup_to_every_process_loses_no_request(triton):
     assert triton.descendants() == before and triton.status() == 200
 
 
-def test_it_outlives_its_terminal(long):
+def test_it_outlives_its_terminal_and_takes_that_for_no_order(long, tmp_path):
     def answers():
         with suppress(httpx.TransportError):
             return http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 1}).status_code == 200
 
+    def failed(metrics):
+        return re.search(r"despina_failed_changes_total\S* [1-9]", metrics)
+
     (terminal, device), port = pty.openpty(), free_port()
     command = ["setsid", "--ctty", DESPINA, "serve", long, "--port", str(port), "--log-format", "json"]
+    command += ["--model-repository", tmp_path]
     process = subprocess.Popen(command, stdin=device, stdout=device, stderr=device)
     os.close(device)
     try:
         with closing(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False)) as http:
             with os.fdopen(terminal, "rb") as screen:
                 assert any(b"Despina is ready" in line for line in screen)
+                write_model(tmp_path, "half_written", 'backend: "python"')
             # The stages' log lines for these would fill a pipe that nobody read.
             assert all(answers() for _ in range(1000))
+            assert "despina_failed_changes_total" in (metrics := http.get("/metrics").text) and not failed(metrics)
+            wait_until(lambda: process.send_signal(signal.SIGHUP) or failed(http.get("/metrics").text), pause=1)
         process.terminate()
         assert process.wait(60) == 0
     finally:

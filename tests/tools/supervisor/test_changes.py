@@ -166,7 +166,6 @@ def live(tmp_path_factory, long):
         server.http.headers["Authorization"] = "Bearer none"
         yield server
         assert "Traceback" not in server.log and "boss" not in server.log, server.log
-        assert not server.metric("despina_triton_restarts_total")
 
 
 def test_only_the_admin_key_changes_anything_on_any_port(live):
@@ -301,8 +300,42 @@ def test_a_changed_model_comes_back_as_it_was_changed(live, long):
     (stage,) = (process for name, process in live.stages().items() if name.startswith("generate"))
     stage.kill()
     wait_until(lambda: "is down" in live.log and live.status() == 200)
+    assert answer(live, "style")[0] == adapted.expected and not live.metric("despina_triton_restarts_total")
+    live.stages()["tritonserver"].kill()
+    wait_until(lambda: "Starting Triton again" in live.log and live.status() == 200 and multiplied(live, "mine"))
     with under_load(live):
         assert answer(live, "style")[0] == adapted.expected
+
+
+def test_a_frontend_of_its_own_changes_one_triton_and_refuses_several(live):
+    frontend = ["--frontend-only", "--triton-address", live.triton]
+    with serving(*frontend, "--admin-key", "boss") as server:
+        assert as_admin(server, "DELETE", "/style").is_success and "style" not in ids(live)
+    with serving(
+        *frontend,
+        "--triton-address",
+        f"127.0.0.1:{free_port()}",
+        "--admin-key",
+        "boss",
+        "--port",
+        port := free_port(),
+        wait=False,
+    ) as server:
+        server.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
+        wait_until(lambda: "Waiting for Triton" in server.log and server.status("/health/ready?any") == 200)
+        reply = as_admin(server, "DELETE", "/second")
+        assert reply.status_code == 409 and "SIGHUP" in reply.text
+
+
+def test_sigterm_does_not_wait_for_a_change(live):
+    (live.folder / "models/prompt/1/model.py").write_text("import time; time.sleep(600)")
+    with ThreadPoolExecutor(1) as pool:
+        before = live.stages()
+        change = pool.submit(as_admin, live, "POST", model=str(live.folder / "second"))
+        wait_until(lambda: live.stages().keys() - before.keys())
+        processes = live.descendants()
+        assert live.stop() == 0 and change.result().status_code == 503
+    wait_until(lambda: all(map(is_gone, processes)))
 
 
 def test_a_swap_on_a_gpu_with_room_for_one_makes_requests_wait(tmp_path):

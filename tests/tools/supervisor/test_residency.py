@@ -8,7 +8,7 @@ import pytest
 from despina_backends.core.sharing import ROSTER_VARIABLE, Roster
 from despina_tools.supervisor import residency
 from despina_wire.catalogue import Lease, ServedModel
-from despina_wire.errors import SetupError
+from despina_wire.errors import RequestError, SetupError
 from despina_wire.events import Described
 
 
@@ -70,3 +70,33 @@ def test_a_model_of_the_start_is_mended_with_no_request(monkeypatch, fault):
 
     asyncio.run(mend())
     assert (a.state, b.state, b.failure) == ("failed", "loaded", "")
+
+
+def test_a_replaced_model_that_waited_for_room_does_not_evict_its_successor():
+    resident, loader, old, new = with_room_for_one()
+
+    async def swap():
+        loading, loaded = asyncio.Event(), asyncio.Event()
+
+        async def load(*_):
+            loading.set()
+            await loaded.wait()
+
+        async def replace():
+            await resident.bring_in(new)
+            resident._store.retired.add("a")
+
+        await resident.load(old)
+        loader.load.side_effect = load
+        change = asyncio.create_task(replace())
+        await loading.wait()
+        assert not resident.grant(Lease("waits", ["a"]))
+        await asyncio.sleep(0.01)
+        loaded.set()
+        await change
+        await resident.wait_for_leases(old)
+        with pytest.raises(RequestError, match="has been replaced"):
+            resident.grant(Lease("waits", ["a"]))
+
+    asyncio.run(swap())
+    assert (old.state, new.state) == ("unloaded", "loaded")

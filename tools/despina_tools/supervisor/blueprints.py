@@ -39,7 +39,7 @@ class Blueprint:
         own.entries = {entry.name: entry for entry in copy.deepcopy(members)}
         if source:
             own.set_checkpoint(ensemble, source)
-        adapters = {}
+        adapters: dict[str, Adapter] = {}
         for stage in own.adapted_stages(ensemble):
             listing = "\n".join(line for line in stage.get("lora").splitlines() if "=" in line)
             adapters |= {name: Adapter.at(path) for name, path in adapter_paths(listing).items()}

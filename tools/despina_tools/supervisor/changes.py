@@ -177,6 +177,7 @@ class Changes:
             self._failure("Reading the model repository again", error)
             return 1
         self._read, self._listed = read, listed
+        self._edits = {name: edit for name, edit in self._edits.items() if name in wanted or name in listed}
         self._live.reserve_names(read.plain_models)
         unserved_jobs: set[str] = set()
         for name, blueprint in wanted.items():

@@ -244,6 +244,8 @@ class Residency:
                 f"'{model.id}' needs about {needed >> 20} MiB, and this machine has {usable_memory() >> 20} MiB."
             )
         async with self._lock:
+            if model.ensemble in self._store.retired:  # Its successor had the lock, and must not leave for it.
+                return False
             if not self._budget and needed > free_memory() + self._num_cache_bytes():
                 return False
             self._write_roster(needed)
