@@ -55,6 +55,14 @@ def test_a_name_that_a_plain_model_has_had_is_never_written_to(tmp_path):
     assert live.entries[ensemble].steps == ["prompt--v2", "generate--v2"]
 
 
+def test_a_python_model_with_no_code_is_kept_from_triton(tmp_path):
+    for name, policy, version in [("new", "", 1), ("old", "", 2), ("every", "version_policy { all {} }", 2)]:
+        write_multiplier(tmp_path, name, 2, policy, version)
+        (tmp_path / name / str(3 - version)).mkdir()
+    faults = {name: model.fault for name, model in adapted(tmp_path).plain_models.items()}
+    assert faults == {"new": "it has no 2/model.py", "old": "", "every": "it has no 1/model.py"}
+
+
 def test_a_folder_with_no_model_is_refused(tmp_path):
     with pytest.raises(SetupError, match="is no model repository"):
         adapted(tmp_path)

@@ -28,7 +28,7 @@ from despina_wire.logs import log
 _KEPT_OUTCOMES = 256
 
 UpdatePlainModels = Callable[[dict[str, PlainModel]], Awaitable[list[str]]]
-"""Gives the failures."""
+"""Gives the names of those that are not served as they should be."""
 
 
 @dataclass

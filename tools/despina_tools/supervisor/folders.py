@@ -97,8 +97,21 @@ def read_folders(folder: Path) -> tuple[dict[str, Entry], dict[str, PlainModel]]
     for path in paths:
         if path.name not in ours:
             steps = tuple(read[path.name].steps if path.name in read else ())
-            plain[path.name] = PlainModel(path.absolute(), stamp_of(path), steps, _fault(path.name, steps, ours))
+            fault = _fault(path.name, steps, ours) or (missing_code(path, read[path.name]) if path.name in read else "")
+            plain[path.name] = PlainModel(path.absolute(), stamp_of(path), steps, fault)
     return {name: entry for name, entry in read.items() if name in ours}, plain
+
+
+def missing_code(folder: Path, entry: Entry) -> str:
+    """Triton never ends the load of a Python model that lacks its file, nor lets that name load again."""
+    policy, file = entry.config.version_policy, entry.config.default_model_filename or "model.py"
+    versions = sorted((each for each in folder.glob("*/") if each.name.isdecimal()), key=lambda each: int(each.name))
+    if policy.HasField("specific"):
+        versions = [each for each in versions if int(each.name) in policy.specific.versions]
+    elif not policy.HasField("all"):
+        versions = versions[-(policy.latest.num_versions or 1) :]
+    lacking = [each for each in versions if entry.is_python and not (each / file).is_file()]
+    return f"it has no {lacking[0].name}/{file}" if lacking else ""
 
 
 def stamp_of(place: Path | str) -> Stamp:

@@ -12,6 +12,8 @@ import msgspec
 from tritonclient.grpc import service_pb2
 
 from despina_backends.core.sharing import resident_bytes
+from despina_tools.supervisor.ensembles import role_of
+from despina_tools.supervisor.folders import missing_code
 from despina_tools.supervisor.repository import Repository
 from despina_tools.supervisor.triton import StageProcess, Triton
 from despina_wire.errors import SetupError
@@ -41,6 +43,9 @@ class Loader:
         stages = self._stages(name)
         # A stage that runs may have had its adapters changed, and Triton would restart it for that new config.
         self._repository.write(self._folder, [name, *(stage for stage in stages if stage not in self._processes)])
+        for stage in stages:
+            if cause := missing_code(self._folder / stage, self._repository.entries[stage]):
+                raise SetupError(f"The stage '{role_of(stage)}' cannot load: {cause}.")
         message = service_pb2.RepositoryModelLoadRequest(model_name=name)
         try:
             with self._changing():

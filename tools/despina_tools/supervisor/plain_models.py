@@ -47,7 +47,7 @@ class PlainModels:
         await self._load_all(triton, [name for name in self.wanted if name not in self._fatal])
 
     async def update(self, triton: Triton, models: dict[str, PlainModel]) -> list[str]:
-        """Returns the failures. Triton loads a changed model beside the old one, and keeps that if the load fails."""
+        """Returns those that failed or still load. Triton keeps a model serving until its new version has loaded."""
         removed, self.wanted = self.wanted.keys() - models.keys(), models
         self._fatal.clear()
         await self._load_all(triton, [name for name, model in models.items() if self._loaded.get(name) != model])
@@ -58,7 +58,7 @@ class PlainModels:
                 await self._unload(triton, name)
                 link.unlink()
                 log.info("Removed the Triton model '%s'.", name)
-        return list(self.failures.values())
+        return list(self.failures.keys() | self._loading.keys())
 
     async def watch(self, triton: Triton, restarts: asyncio.TaskGroup) -> NoReturn:
         """Triton does not start a Python model's process again. Other backends' models live in its own."""
@@ -85,7 +85,9 @@ class PlainModels:
         for name in sorted(names, key=lambda name: not self.wanted[name].steps):
             if triton.has_exited or self.has_lost_triton or self.wanted.get(name) in (None, self._loaded.get(name)):
                 continue
-            if fault := self.wanted[name].fault:
+            faults = {each: self.wanted[each].fault for each in self._with_steps(name)}
+            steps = (f"its step '{each}' cannot load" for each in faults if faults[each])
+            if fault := faults[name] or next(steps, ""):
                 self._fail(name, fault)
                 continue
             task = self._loading.get(name) or asyncio.create_task(self._load(triton, name))
