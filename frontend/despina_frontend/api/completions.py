@@ -10,7 +10,15 @@ from despina_frontend.api.constraints import ResponseFormat
 from despina_frontend.api.generation import GenerationFields
 from despina_frontend.api.openapi import describe
 from despina_frontend.api.replies import ChoiceDelta, ChoiceFields, Format, ReplyFields, encoded_array, generate_reply
-from despina_frontend.api.schema import FieldError, JsonObject, NumTop, Prompts, is_token_list, read_request
+from despina_frontend.api.schema import (
+    EmptyIsAbsent,
+    FieldError,
+    JsonObject,
+    NumTop,
+    Prompts,
+    is_token_list,
+    read_request,
+)
 from despina_frontend.http.body import Body
 from despina_frontend.http.byte_budget import in_thread_if_large
 from despina_frontend.http.delivery import Delivery
@@ -39,7 +47,7 @@ class TextCompletionRequest(GenerationFields):
     num_beams: Annotated[int, Field(ge=1, le=32)] = 1
     """Like `length_penalty`, `early_stopping`, `src_lang` and `tgt_lang`, it is for encoder-decoder models."""
     length_penalty: Annotated[float, Field(ge=-10, le=10)] = 1.0
-    early_stopping: bool | Literal["never"] = False
+    early_stopping: Annotated[bool | Literal["never"], EmptyIsAbsent] = False
     src_lang: str = ""
     tgt_lang: str = ""
 

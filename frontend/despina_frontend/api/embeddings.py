@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from despina_frontend.api.openai_tokens import OpenAiTokens
 from despina_frontend.api.openapi import describe
 from despina_frontend.api.sampling import Limit, merge_alias
-from despina_frontend.api.schema import FieldError, Prompts, Schema, is_token_list, read_request
+from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Prompts, Schema, is_token_list, read_request
 from despina_frontend.api.usage import UsageFields, usage_fields
 from despina_frontend.http.body import Body
 from despina_frontend.http.delivery import Delivery
@@ -37,7 +37,7 @@ class CreateEmbeddingRequest(Schema):
     dimensions: Annotated[int, Field(ge=1, le=2**31)] | None = None
     truncate_prompt_tokens: Limit | None = None
     """Cuts each input to this many tokens, or to the model's limit if that is less or this is -1."""
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Annotated[Literal["left", "right"], EmptyIsAbsent] = "right"
     return_stage_metrics: bool = False
 
     @model_validator(mode="after")

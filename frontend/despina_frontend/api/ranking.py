@@ -13,6 +13,7 @@ from despina_frontend.api.openapi import describe
 from despina_frontend.api.sampling import Limit, merge_alias
 from despina_frontend.api.schema import (
     Count,
+    EmptyIsAbsent,
     FieldError,
     Items,
     JsonObject,
@@ -46,7 +47,7 @@ class PoolingFields(Schema):
     """These two are vLLM's older names for `use_activation`."""
     truncate_prompt_tokens: Limit | None = None
     """Cuts each input or pair to this many tokens, or to the model's limit if that is less or this is -1."""
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Annotated[Literal["left", "right"], EmptyIsAbsent] = "right"
     request_id: Annotated[str, Field(max_length=256)] = ""
     return_stage_metrics: bool = False
 
@@ -300,7 +301,7 @@ async def _score(gateway: Gateway, body: CreateScoreRequest) -> AsyncGenerator[B
 
 async def _classify(gateway: Gateway, body: CreateClassificationRequest) -> AsyncGenerator[Body, None]:
     request = body.to_wire()
-    model = await gateway.find(body.model, "classify")
+    model = await gateway.find_classifier(body.model)
     found, reply = await _collect(gateway, model, request, Classified, body, "classify")
     data = [Classification(index=at.index, label=at.label, probs=at.probs, num_classes=len(at.probs)) for at in found]
     yield reply | {"data": data}

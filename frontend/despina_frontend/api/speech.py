@@ -86,7 +86,7 @@ class CreateSpeechRequest(_VoiceFields):
     """By default, mp3."""
     stream: bool = True
     """The reply always streams, sentence by sentence. `stream_format` chooses its form."""
-    stream_format: Literal["audio", "sse"] = "audio"
+    stream_format: Annotated[Literal["audio", "sse"], EmptyIsAbsent] = "audio"
     return_stage_metrics: bool = False
 
     @model_validator(mode="after")

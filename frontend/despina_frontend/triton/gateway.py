@@ -128,6 +128,12 @@ class Gateway:
         """A cross-encoder, or else an embedding model, which scores by cosine."""
         return await self._find_either(name, "score", "embedding")
 
+    async def find_classifier(self, name: str) -> ServedModel:
+        """A reranker classifies too, with its one label, but is the last choice of a request that names no model."""
+        model = await self.find(name, "classify")
+        labelling = (each for each in self._for_job("classify") if "score" not in each.jobs)
+        return self._as_named(next(labelling, model), name) if self._target(name) == DEFAULT else model
+
     async def find_image_model(self, name: str, modalities: object) -> ServedModel | None:
         """The image or video model that a chat request is meant for. None if it is meant for a language model."""
         models = await self._recent_models()

@@ -72,6 +72,8 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
     stage_name: str
     output_unit: str
     """These two name the stage and its outputs in a reply's `StageReport`."""
+    costly_kinds: tuple[str, ...] = ()
+    """Requests that are tokenized among the large ones, whatever their size."""
     is_interruptible = False
     """Whether `_interrupt_batches` ends `_run_until_interrupted`."""
 
@@ -90,7 +92,7 @@ class BatchingEngine(StepEngine[RawRequest, _BatchState]):
 
     def submit(self, request: RawRequest, job: Job) -> None:
         self._admit(job, request.owner, is_bounded=request.kind not in ("tokenize", "detokenize"))
-        size_class = 2 if is_batch(request.owner) else request.is_large
+        size_class = 2 if is_batch(request.owner) else request.is_large or request.kind in self.costly_kinds
         self._tokenizers.submit(job, partial(self._tokenize, request.packed, job), size_class)
 
     def _tokenize(self, request: Packed, job: Job) -> None:

@@ -29,6 +29,8 @@ _CPU_BATCH_TOKENS, _GPU_BATCH_TOKENS = 512, 8192
 class PoolingEngine(BatchingEngine):
     """A subclass gives `prepare`: which requests it takes, and what a row of the graph's output means."""
 
+    costly_kinds = ("score",)
+
     def __init__(self, options: EmbedOptions) -> None:
         self._config = config = load_embedding_config(options.checkpoint)
         spec, placement = embedder_spec(config), place(options, quantizes=False)

@@ -21,6 +21,7 @@ from despina_backends.llm.truncation import cut
 from despina_wire.embedding import ScoreRequest
 from despina_wire.errors import RequestError, SetupError, cannot_honour
 
+_MAX_QUERY_TOKENS = 1 << 20
 _CUT_QUERY = "shorten it, or set 'max_tokens_per_query'"
 
 
@@ -174,7 +175,17 @@ def _read_pairs(
     for index in range(len(request.documents)):
         if index < len(request.queries):
             query = _read(processor, *request.query_of(index), request.max_tokens_per_query, side, prompt)
+        if not index and not request.queries[1:]:
+            _check_repeats(min(len(query.token_ids), processor.context_length), request)
         yield query, _read(processor, *request.document_of(index), request.max_tokens_per_doc, side, "")
+
+
+def _check_repeats(num_tokens: int, request: ScoreRequest) -> None:
+    """A query is read again with each document, so a small request could ask for any amount of work."""
+    if num_tokens * len(request.documents) > _MAX_QUERY_TOKENS:
+        found = f"A query of {num_tokens} tokens with {len(request.documents)} documents"
+        message = f"{found} is read as over {_MAX_QUERY_TOKENS} tokens; send fewer '{request.params[1]}' at once."
+        raise RequestError(message, request.params[1])
 
 
 def _read(processor: EmbeddingInputProcessor, param: str, text: str, most: int, side: str, prompt: str) -> _Text:

@@ -156,6 +156,9 @@ def test_no_text_route_drops_a_field_that_another_honours(table, other):
         *(("responses", name, "") for name in ("truncation", "truncation_side", "structured_outputs", "bad_words")),
         *(("chat", name, empty) for name in ("guided_json", "guided_choice") for empty in ([], "")),
         *(("chat", name, "") for name in ("reasoning_effort", "thinking_start_token", "thinking_end_token")),
+        *((table, "truncation_side", "") for table in ("embeddings", "rerank", "score", "classify")),
+        *((table, "stream_format", "") for table in ("speech", "image_edits")),
+        ("completions", "early_stopping", ""),
         *(("chat", name, False) for name in ("image", "video", "voice")),
     ],
 )

@@ -32,7 +32,7 @@ REVIEWS = ["A superb film.", "Dull, and far too long.", "It is a film."]
 def ranker():
     for model in (RERANKER, SENTIMENT, MINILM):
         registry.kind_of(model).prepare(model, {})
-    with serving(MINILM, SENTIMENT, RERANKER) as running:
+    with serving(MINILM, RERANKER, SENTIMENT) as running:
         yield running
         assert "Traceback" not in running.log
 

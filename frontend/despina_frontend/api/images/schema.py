@@ -11,7 +11,7 @@ from despina_frontend.api.fields import section, unsupported
 from despina_frontend.api.images.rewriting import RewritingFields
 from despina_frontend.api.images.service import ImageJob
 from despina_frontend.api.sampling import CacheFields, StageSampling, merge_alias
-from despina_frontend.api.schema import FieldError, Items, JsonObject, Schema, Upload, parse
+from despina_frontend.api.schema import EmptyIsAbsent, FieldError, Items, JsonObject, Schema, Upload, parse
 from despina_frontend.http.forms import from_json
 from despina_frontend.media import Source
 from despina_wire.errors import RequestError
@@ -267,7 +267,7 @@ class ImageGenerationRequest(ImageFields):
     output_path: str = ""
     output_dir: str = ""
     stream: bool = False
-    stream_format: Literal["events", "chunks"] | None = None
+    stream_format: Annotated[Literal["events", "chunks"] | None, EmptyIsAbsent] = None
     """OpenAI's events, or for an edit vLLM-Omni's chunks."""
     return_stage_metrics: bool = False
 
