@@ -21,7 +21,7 @@ from fastapi import Request
 
 from despina_frontend.http.byte_budget import spend
 from despina_frontend.media_cache import MediaCache
-from despina_frontend.middleware.auth import current_owner
+from despina_frontend.middleware.auth import scheduled_owner
 from despina_wire.errors import RequestError, SetupError
 from despina_wire.packing import MAX_MEDIA_BYTES, Blob, check_file_size
 from despina_wire.requests import Attachment, ChatRequest
@@ -91,7 +91,7 @@ class FileLoader:
         given = [(source, param) for source, param in sources if source.text or not source.uuid]
         latest = {source.cache_key: source for source, _ in given if source.cache_key}
         wanted = {source.cache_key for source, _ in sources if source.cache_key and (source.is_url or not source.text)}
-        cached = await self._cache.find(current_owner.get(), wanted) if self._cache else {}
+        cached = await self._cache.find(scheduled_owner(), wanted) if self._cache else {}
         if lost := [param for source, param in bare if not (source.cache_key in latest or source.cache_key in cached)]:
             raise _not_cached(lost)
 
@@ -110,7 +110,7 @@ class FileLoader:
             loading.take(source, files.pop() if files else cached[source.cache_key].data, param)
         new = [source for source, _ in fresh if latest.get(source.cache_key) is source]
         if new and self._cache:
-            await self._cache.keep(current_owner.get(), {each.cache_key: (each.data, each.text) for each in new})
+            await self._cache.keep(scheduled_owner(), {each.cache_key: (each.data, each.text) for each in new})
 
 
 def _not_cached(params: list[str]) -> RequestError:

@@ -137,7 +137,7 @@ async def run_frontend(
     responses = ResponseService(gateway, store, loader)
     new_app = partial(create_app, gateway, responses, loader, Outputs(store, output_root))
     app = new_app()
-    app.state.batches = batches = BatchService(store)
+    app.state.batches = batches = BatchService(store, BatchClient(new_app(), gateway, policy))
     if policy.admin_key:
         app.include_router(admin.router)
     config = uvicorn.Config(
@@ -157,7 +157,7 @@ async def run_frontend(
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     responses.start_resuming(policy.request_seconds)
-    batches.start(BatchClient(new_app(), gateway, policy))
+    batches.start()
     try:
         yield Frontend(gateway, responses, batches, policy)
     finally:

@@ -8,6 +8,7 @@ from despina_wire.base import Failed
 from despina_wire.logs import log
 
 UNSUPPORTED_CODE = "unsupported_parameter"
+NO_KV_CACHE_CODE = "kv_cache_exhausted"
 
 
 class SetupError(Exception):

@@ -11,6 +11,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -364,6 +365,14 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
 
     def _running_jobs(self) -> list[Job]:
         return [*super()._running_jobs(), *self._batch_jobs]
+
+    def _wait_for_command(self, seconds: float) -> None:
+        """For a step that can do nothing yet. Unlike a sleep, it holds up no new request."""
+        with suppress(queue.Empty):
+            if command := self._inbox.get(timeout=seconds):
+                command()
+            else:
+                self._inbox.put(None)
 
     def _loop(self) -> None:
         while self._read_inbox():

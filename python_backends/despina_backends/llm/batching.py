@@ -16,7 +16,8 @@ from despina_backends.llm.runners.base import Interruptible, LogitsRows, Runner
 from despina_backends.llm.runners.chunk import Chunk
 from despina_backends.llm.scheduler import Scheduler, Sequence
 from despina_backends.llm.speculative import PassCost
-from despina_wire.errors import logged_failure, unavailable
+from despina_wire.errors import NO_KV_CACHE_CODE, logged_failure
+from despina_wire.events import Failed
 
 _STARVED_SECONDS = 10
 """How long a sequence waits for other models to give up memory, when there is none even for it alone."""
@@ -122,7 +123,7 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
             draft_model.learn()
         self._refuse_starved()
         if self._starved_since and not batch:
-            time.sleep(0.05)
+            self._wait_for_command(0.05)
 
     def _refuse_starved(self) -> None:
         now, budget = time.monotonic(), self._kv_cache.budget
@@ -132,4 +133,4 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
                 length = len(sequence.token_ids)
                 needs = f"{length} tokens need {self._kv_cache.bytes_for(length) >> 20} MiB of KV cache"
                 has = f"the machine has {max(0, budget.running, budget.alone) >> 20} MiB to spare"
-                self._deliver(self._state_of[sequence], [unavailable(f"{needs}, and {has}.").event])
+                self._deliver(self._state_of[sequence], [Failed(503, f"{needs}, and {has}.", code=NO_KV_CACHE_CODE)])

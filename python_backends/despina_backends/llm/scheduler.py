@@ -159,6 +159,8 @@ class Scheduler:
         for sequence in active:
             most = self._kv_cache.max_draft_tokens(sequence.num_computed_tokens)
             sequence.draft, sequence.max_draft_tokens = sequence.draft[:most], min(sequence.max_draft_tokens, most)
+        if not is_batch_step and len(active) < len(self.running):
+            self._make_room_for_drafts(sum(max(len(each.draft), each.max_draft_tokens) for each in active))
         lengths = self._split_budget(active, (is_batch_step and batch_step_tokens) or self._step_tokens)
         return [(sequence, self._chunk(sequence, length)) for sequence, length in lengths.items() if length]
 
@@ -216,6 +218,13 @@ class Scheduler:
                 return False
             self._preempt(self._pick_victim(preemptible))
         return True
+
+    def _make_room_for_drafts(self, num_tokens: int) -> None:
+        """The pages of a paused batch must not cost live sequences their speculative decoding."""
+        while num_tokens and self.room_for_drafts() < num_tokens:
+            if not (paused := [sequence for sequence in self.running if sequence.is_batch]):
+                return
+            self._preempt(self._pick_victim(paused))
 
     def _flow(self, sequence: Sequence) -> Flow:
         return flow_of(sequence.owner, sequence.priority, self._is_priority_global)

@@ -163,6 +163,20 @@ def test_a_live_sequence_takes_a_batchs_room_and_has_its_steps_to_itself(room, i
     assert len(rig.ended) == 7
 
 
+def test_a_paused_batch_gives_up_its_pages_for_a_live_draft():
+    rig = Rig(budget=192)
+    for start in (200, 300):
+        rig.add(range(start, start + 40), new_tokens=50, owner="batch:me")
+    for _ in range(4):
+        rig.step()
+    live = rig.add(range(40), new_tokens=9)
+    while live.num_pending_tokens > 1:
+        rig.step()
+    assert len(rig.scheduler.running) == 3 and not rig.scheduler.room_for_drafts()
+    live.draft = [(1, 0.99)] * 3
+    assert [(each, len(chunk.token_ids)) for each, chunk in rig.scheduler.schedule()] == [(live, 4)]
+
+
 def test_a_batch_evicts_no_live_prefix():
     rig = Rig(cache=80)
     rig.add([1] * 32)

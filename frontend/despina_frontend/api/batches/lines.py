@@ -119,6 +119,9 @@ class LineParser:
         if envelope.url and f"/v1/{envelope.url.strip('/').removeprefix('v1/')}" != self._endpoint:
             raise RequestError(f"'url' must be {self._endpoint}, the batch's endpoint.", "url", code="invalid_url")
         body = with_extra_body(envelope.body)
+        body.pop(
+            "extra_body", None
+        )  # The route would unpack one that was inside it, which it does for no live request.
         mode = parse(_Mode, body)
         if mode.stream:
             raise cannot_honour("stream", "a batch gives each reply whole")

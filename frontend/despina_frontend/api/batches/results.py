@@ -41,10 +41,10 @@ class Results:
             cause = Failed(answer.status, error["message"], error["param"], error["code"] or error["type"])
             self.add_error(index, request, cause, response)
             return
+        self._add_usage(reply.usage or {})
         self._progress.completed += 1
         self._progress.output_bytes += self._add(self._output, index, request, response, None)
         self._progress.model = self._progress.model or reply.model
-        self._add_usage(reply.usage or {})
 
     def add_error(self, index: int, request: LineRequest, cause: Failed, response: Body | None = None) -> None:
         """`response` is the route's, if the request got that far."""

@@ -9,7 +9,6 @@ from fastapi.responses import JSONResponse
 from pydantic import Field, field_validator
 from typing_extensions import TypedDict
 
-from despina_frontend.api.batches.client import models_for
 from despina_frontend.api.batches.service import BatchService
 from despina_frontend.api.files import Cursor, Expiration, Page, file_not_found, find_file, page_response
 from despina_frontend.api.openapi import describe
@@ -18,7 +17,6 @@ from despina_frontend.http.body import Body
 from despina_frontend.middleware.auth import owner_of
 from despina_frontend.store.records import Batch, sortable_id
 from despina_frontend.store.store import store_of
-from despina_frontend.triton.gateway import gateway_of
 from despina_wire.errors import RequestError
 
 router = APIRouter(prefix="/batches")
@@ -103,7 +101,7 @@ async def create_batch(request: Request) -> Response:
         expires_at=now + _seconds(body.completion_window),
         output_seconds=body.output_expires_after.seconds if body.output_expires_after else None,
         metadata=body.metadata,
-        models=sorted(models_for(gateway_of(request), body.endpoint)),
+        models=_service_of(request).client.models_for(body.endpoint),
     )
     if not await store_of(request).write(lambda database: database.batches.create(batch)):
         raise file_not_found("input_file_id")

@@ -15,7 +15,7 @@ from despina_frontend.api.files import read_file
 from despina_frontend.middleware.auth import current_owner, in_batch
 from despina_frontend.store.records import Batch
 from despina_frontend.store.store import Store
-from despina_wire.errors import RequestError
+from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Failed
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ _SAVE_SECONDS = 0.5
 """How often answers are stored, and a cancellation is looked for. A crash costs the work of this long."""
 _MAX_OPEN_BYTES = 32 << 20
 """Of the requests that are being answered."""
+_MAX_RESTING = 256
+"""So many requests may wait for a model that is down, and hold up none for other models."""
 _MAX_PENDING_BYTES = 8 << 20
 """Of the answers that wait for the store."""
 _YIELD_SECONDS = 1.0
@@ -57,6 +59,7 @@ class BatchRun:
         self._is_suspended = False
         self._open: dict[asyncio.Task[None], int] = {}
         """Each request that is being answered, with its size."""
+        self._num_resting = 0
         self._has_changed = asyncio.Event()
         self._allowance, self._allowed_at = 0, time.monotonic()
         """How many more lines may start beside live requests, and when that was last granted."""
@@ -147,7 +150,10 @@ class BatchRun:
         cache_key = await self._store.read(lambda database: hmac.new(database.secret, owner, "sha256").hexdigest())
 
         async def answer(index: int, request: LineRequest, body: bytes) -> None:
-            results.add_answer(index, request, await self._client.answer(self._batch, cache_key, body))
+            try:
+                results.add_answer(index, request, await self._client.answer(self._batch, cache_key, body, self._rest))
+            except Exception as error:
+                results.add_error(index, request, logged_failure(error))
 
         async for index, request in self._unanswered(results):
             if isinstance(request.body, Failed):
@@ -183,16 +189,28 @@ class BatchRun:
     async def _wait_for_turn(self, size: int) -> None:
         def has_room() -> bool:
             fits = sum(self._open.values()) + size <= _MAX_OPEN_BYTES
-            return not self._open or (fits and len(self._open) * self._num_runs() < self._client.max_open_requests)
+            return not self._open or (fits and self._num_active * self._num_runs() < self._client.max_open_requests)
 
         await self._until(has_room)
         while self._client.has_live_requests and not self._allowance:
             await asyncio.sleep(_LOOK_SECONDS)
             if time.monotonic() > self._allowed_at + _YIELD_SECONDS:
-                self._allowance, self._allowed_at = self._client.max_open_requests - len(self._open), time.monotonic()
+                self._allowance, self._allowed_at = self._client.max_open_requests - self._num_active, time.monotonic()
         self._allowance = max(0, self._allowance - 1)
         if not self._client.has_live_requests:
             self._allowed_at = time.monotonic()
+
+    @property
+    def _num_active(self) -> int:
+        return len(self._open) - min(self._num_resting, _MAX_RESTING)
+
+    async def _rest(self, seconds: float) -> None:
+        self._num_resting += 1
+        self._has_changed.set()
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            self._num_resting -= 1
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():

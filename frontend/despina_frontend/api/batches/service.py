@@ -19,14 +19,15 @@ _CLOSE_SECONDS = 3.0
 
 
 class BatchService:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, client: BatchClient) -> None:
+        self.client = client
         self._store = store
         self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
         self._woken = asyncio.Event()
         self._polling: asyncio.Task[None] | None = None
 
-    def start(self, client: BatchClient) -> None:
-        self._polling = asyncio.create_task(self._store.poll(lambda: self._take_up(client), self._woken))
+    def start(self) -> None:
+        self._polling = asyncio.create_task(self._store.poll(self._take_up, self._woken))
 
     def wake(self) -> None:
         """Look at the store now."""
@@ -42,22 +43,22 @@ class BatchService:
             for late in (await asyncio.wait(tasks, timeout=_CLOSE_SECONDS))[1]:
                 late.cancel()
 
-    async def _take_up(self, client: BatchClient) -> None:
+    async def _take_up(self) -> None:
         for batch, stops_at in await self._store.read(lambda database: database.batches.unended()):
             if stops_at <= time.time():
                 is_wanted = len(self._runs) < MAX_RUNS + _MAX_ENDING_RUNS
             else:
-                is_wanted = self._has_room(batch.owner) and client.can_run(batch)
+                is_wanted = self._has_room(batch.owner) and self.client.can_run(batch)
             if is_wanted and batch.id not in self._runs:
-                await self._take(batch.id, client)
+                await self._take(batch.id)
 
     def _has_room(self, owner: str) -> bool:
         num_own = sum(run.owner == owner for run, _ in self._runs.values())
         return len(self._runs) < MAX_RUNS and num_own < MAX_RUNS_PER_OWNER
 
-    async def _take(self, batch_id: str, client: BatchClient) -> None:
+    async def _take(self, batch_id: str) -> None:
         if taken := await self._store.write(lambda database: database.batches.take(batch_id)):
-            run = BatchRun(*taken, self._store, client, lambda: len(self._runs))
+            run = BatchRun(*taken, self._store, self.client, lambda: len(self._runs))
             self._runs[batch_id] = run, asyncio.create_task(self._run(batch_id, run), context=Context())
 
     async def _run(self, batch_id: str, run: BatchRun) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import random
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -296,6 +297,7 @@ class ResponseService:
 
     async def _resume_some(self, request_seconds: int) -> None:
         ids = await self.store.read(lambda database: database.resumable.ids())
+        random.shuffle(ids)  # Or some that wait for their model would always take the turns.
         num_resumed = 0
         for response_id in (each for each in ids if each not in self._runs):
             # A task of its own, for a context of its own.

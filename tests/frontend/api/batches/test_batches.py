@@ -183,7 +183,7 @@ def test_a_batch_for_another_servers_models_is_left_to_that(client, store_url):
         made = database.batches.find(owner_of_key("none"), ours.id)
         assert made.models == ["long"]
         fresh = {"status": "validating", "total": 0, "progress": BatchProgress()}
-        database.batches.create(theirs := replace(made, id="batch_0", models=["another"], **fresh))
+        database.batches.create(theirs := replace(made, id="batch_0", models=["long", "another"], **fresh))
     finish(client, start(client, [line("a")]))
     assert client.batches.retrieve(theirs.id).status == "validating"
     assert finish(client, client.batches.cancel(theirs.id))[0].status == "cancelled"
@@ -204,10 +204,12 @@ def test_other_frontends_go_on_after_kill_9_and_after_a_drain(frontend, new_stor
 
 
 def test_the_death_of_a_stage_is_no_answer(triton, client):
-    batch = start(client, many(60))
+    batch = start(client, many(150))
     wait_until(lambda: num_completed(client, batch))
     triton.stages()["generate"].kill()
-    assert_each_once(client, batch, 60)
+    time.sleep(1)
+    assert num_completed(client, batch) < 150
+    assert_each_once(client, batch, 150)
 
 
 def test_a_batch_and_a_background_response_go_on_after_kill_9_of_the_whole_server(long, tmp_path):

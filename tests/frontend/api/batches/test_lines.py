@@ -61,3 +61,8 @@ def test_a_bad_line_fails_alone(monkeypatch, bad, custom_id, code, said, chunk_b
 def test_a_file_that_leaves_its_encoding_is_refused_with_the_remedy():
     with pytest.raises(RequestError, match="save it as UTF-8"):
         requests(codecs.BOM_UTF32_LE + line("a").encode())
+
+
+def test_a_nested_extra_body_cannot_ask_for_a_stream():
+    (request,) = requests(line("a", extra_body={"extra_body": {"stream": True}}).encode())
+    assert b"stream" not in request.body
