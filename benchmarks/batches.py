@@ -116,9 +116,10 @@ def throughput(server: Server, args: argparse.Namespace) -> None:
         assert batch["request_counts"]["completed"] == len(bodies), batch
 
     batches: list[Body] = []
+    time.sleep(10)  # Until then a batch leaves a core to the next live request.
+    batched = timed(as_batch)
     with ThreadPoolExecutor(CLIENTS) as pool:
         live = timed(lambda bodies: list(pool.map(lambda body: server.call("POST", CHAT, json=body), bodies)))
-    batched = timed(as_batch)
     server.delete_files(batches[0])
     print(f"Requests per second: {live:.1f} from {CLIENTS} clients, {batched:.1f} as a batch: {batched / live:.2f}x")
 
@@ -158,7 +159,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="of live requests alone, and then beside a batch")
     parser.add_argument("--requests", type=int, default=160, help="for the throughput")
     parser.add_argument("--lines", type=int, default=50_000, help="for the memory")
-    parser.add_argument("--seconds", type=float, default=90, help="after which the rest of those are cancelled")
+    parser.add_argument("--seconds", type=float, default=80, help="after which the rest of those are cancelled")
     args = parser.parse_args()
     for name in args.parts:
         parts[name](Server(args.url), args)

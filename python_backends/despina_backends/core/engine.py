@@ -31,8 +31,8 @@ SHUTTING_DOWN = unavailable("The model is shutting down.").event
 _SMALL_REQUEST_BYTES = 16_384
 _BATCH_PAUSE_SECONDS = 0.1
 """Batches stay paused for this long after a live request, since its client's next one often follows at once."""
-_SHORT_STEPS_SECONDS = 60.0
-"""For this long after a live request, a batch's steps are short, unless the next one could interrupt them."""
+_EXPECTANT_SECONDS = 10.0
+"""For this long after a live request, a batch gives up some speed so that the next one starts sooner."""
 _SHORT_STEP_DIVISOR = 4
 
 RequestT = TypeVar("RequestT")
@@ -328,8 +328,10 @@ class StepEngine(Engine[RequestT], Generic[RequestT, StateT]):
 
     def _batch_step_size(self, full_size: int) -> int:
         """For a step of batch work that a live request would have to wait out."""
-        is_quiet = time.monotonic() - self._live_ended_at > _SHORT_STEPS_SECONDS
-        return full_size if is_quiet else max(1, full_size // _SHORT_STEP_DIVISOR)
+        return max(1, full_size // _SHORT_STEP_DIVISOR) if self._expects_live_work() else full_size
+
+    def _expects_live_work(self) -> bool:
+        return time.monotonic() - self._live_ended_at < _EXPECTANT_SECONDS
 
     def _pause_seconds(self) -> float:
         """How long the next step is put off, if it would be one of batch work while live requests are about."""

@@ -105,7 +105,7 @@ class DecoderEngine(StepEngine[RequestT, StateT]):
                 batch = draft_model.extend(batch, self._scheduler, self._step_tokens)
             chunks = [self._prepare(sequence, chunk) for sequence, chunk in batch]
             if self._interruptible and batch and batch[0][0].is_batch:
-                logits = self._interruptible.run_until_interrupted(chunks)
+                logits = self._interruptible.run_until_interrupted(chunks, spares_core=self._expects_live_work())
             else:
                 logits = self._runner.run(chunks)
         except Exception as error:

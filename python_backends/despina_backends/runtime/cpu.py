@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -20,6 +21,8 @@ from despina_backends.runtime.spec import FORMAT, GRAPH_FILE, WEIGHTS_FILE, CpuS
 from despina_wire.base import RunsOn
 
 _Result = TypeVar("_Result")
+
+_spared_threads = ContextVar("spared_threads", default=0)
 
 
 @dataclass(frozen=True)
@@ -122,10 +125,12 @@ class _Session(onnxruntime.InferenceSession):  # type: ignore[misc]
         self, path: Path, options: onnxruntime.SessionOptions, kernels: Path | None, weights: mmap.mmap | None
     ) -> None:
         super().__init__(path, options, providers=["CPUExecutionProvider"])
-        self._share_cores: Callable[[], None] = (
-            partial(share_cores, kernels, options.intra_op_num_threads) if kernels else lambda: None
-        )
+        self._kernels, self._num_threads = kernels, options.intra_op_num_threads
         self._weights = weights  # The runtime reads them in place, but holds no reference.
+
+    def _share_cores(self) -> None:
+        if self._kernels:
+            share_cores(self._kernels, max(1, self._num_threads - _spared_threads.get()))
 
     def run(self, *arguments: Any) -> Any:
         self._share_cores()
@@ -147,13 +152,16 @@ class Interruption:
         """It ends the run that is under way, or else the next."""
         self._options.terminate = True
 
-    def run(self, work: Callable[[onnxruntime.RunOptions], _Result]) -> _Result | None:
-        """None if it was broken off."""
+    def run(self, work: Callable[[onnxruntime.RunOptions], _Result], spares_core: bool = False) -> _Result | None:
+        """None if it was broken off. With `spares_core` our kernels leave one to the request that will break it off."""
+        token = _spared_threads.set(spares_core)
         try:
             return work(self._options)
         except Exception:
             if not self._options.terminate:
                 raise
+        finally:
+            _spared_threads.reset(token)
         self._options.terminate = False
         return None
 

@@ -63,11 +63,11 @@ def test_a_live_request_breaks_off_a_batchs_pass_and_changes_none_of_its_tokens(
         expected = [Run(engine, prompt, **fields).token_ids() for prompt in prompts]
         run_pass, outcomes, live = engine._runner.run_until_interrupted, [], []
 
-        def meet_a_live_request(chunks):
+        def meet_a_live_request(chunks, spares_core):
             if len(outcomes) % 5 == 2:
                 engine._runner.run([type(chunk)(**scrambled(chunk)) for chunk in chunks])
                 live.append(Run(engine, prompts[0], **fields))
-            outcomes.append(logits := run_pass(chunks))
+            outcomes.append(logits := run_pass(chunks, spares_core))
             return logits
 
         monkeypatch.setattr(engine._runner, "run_until_interrupted", meet_a_live_request)

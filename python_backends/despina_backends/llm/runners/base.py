@@ -65,7 +65,7 @@ class Runner(Protocol):
 class Interruptible(Protocol):
     """A runner that can break off a pass."""
 
-    def run_until_interrupted(self, chunks: Sequence[Chunk]) -> Sequence[LogitsRows] | None:
+    def run_until_interrupted(self, chunks: Sequence[Chunk], spares_core: bool) -> Sequence[LogitsRows] | None:
         """As `run`, or None if it was interrupted. The chunks' own positions in the KV cache are then undefined."""
 
     def interrupt(self) -> None:

@@ -93,8 +93,8 @@ class GraphRunner:
         head._binding = lru_cache(head._bind_kv_cache)
         return head
 
-    def run_until_interrupted(self, chunks: Sequence[Chunk]) -> list[Logits] | None:
-        return self._interruption.run(partial(self.run, chunks))
+    def run_until_interrupted(self, chunks: Sequence[Chunk], spares_core: bool) -> list[Logits] | None:
+        return self._interruption.run(partial(self.run, chunks), spares_core)
 
     def interrupt(self) -> None:
         self._interruption.request()
