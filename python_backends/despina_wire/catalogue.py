@@ -48,6 +48,8 @@ class ServedModel(msgspec.Struct):
     """Set if this is a LoRA adapter: the model that it changes."""
     alias: str = ""
     """Set by a frontend: the operator's other name for it, by which a request asked for it."""
+    first_id: str = ""
+    """That of its Triton's first model at the start, which `--served-model-name` means whatever comes and goes."""
     former_ids: list[str] = []
     """Those of the models whose place it has taken. They stand for it."""
     deaths: int = 0

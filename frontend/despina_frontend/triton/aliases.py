@@ -45,8 +45,8 @@ class Aliases:
     def listed(self, models: list[ServedModel]) -> dict[str, str]:
         """Each name that is no pattern, with its target."""
         successors = _successors(models)
-        exact = {name: successors.get(target, target) for name, target in self._exact.items()}
-        return successors | {name: models[0].id for name in self._served_names if models} | exact
+        named = {name: models[0].first_id or models[0].id for name in self._served_names if models} | self._exact
+        return successors | {name: successors.get(target, target) for name, target in named.items()}
 
     def unserved(self, models: list[ServedModel]) -> list[str]:
         """The targets that are no model's id."""

@@ -162,6 +162,11 @@ def hold(path: Path) -> None:
         path.with_name(_UNUSED_FILE).unlink(missing_ok=True)
 
 
+def release(path: Path) -> None:
+    if file := _held.pop(path, None):
+        file.close()
+
+
 def held() -> list[Path]:
     return list(_held)
 

@@ -103,8 +103,6 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
         """Add or replace it, or with no path remove it. Open requests keep the weights that they began with."""
         if not (host := self._setup.adapter_host):
             raise RequestError(f"'{self._runner.name}' takes no adapters while it runs.", status=501)
-        if not path and name in self._default_adapters.values():
-            raise RequestError(f"'{name}' is a default adapter, which can be swapped and not removed.")
 
         def read() -> None:
             try:
@@ -128,6 +126,8 @@ class LLMEngine(DecoderEngine[Task, RequestState]):
                 del self._adapter_paths[name]
             if adapter:
                 self._adapter_keys[name], self._adapter_paths[name] = adapter.name, path
+            else:
+                self._default_adapters = {key: own for key, own in self._default_adapters.items() if own != name}
         return Done()
 
     def _tick(self) -> None:

@@ -19,7 +19,8 @@ from support.servers import data_events, free_port, is_gone, serving, wait_until
 pytestmark = pytest.mark.slow
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PROMPT = "Once upon a time there was a fox, who lived at the edge of a wood and had never seen the sea. " * 2
+PROMPT = "There was a fox, who lived at the edge of a wood and had never seen the sea. " * 2
+"""It shares no prefix with what the clients of `under_load` send."""
 
 
 def as_admin(server, method, path="", key="boss", timeout=300, **body):

@@ -2,15 +2,19 @@
 
 import copy
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from despina_backends.core.gguf.source import served_name
-from despina_backends.llm.lora import adapter_paths
+from despina_backends.core.gguf.source import find_files, served_name
+from despina_backends.llm.lora import adapter_paths, default_adapters
 from despina_backends.registry import Kind
 from despina_tools.supervisor.folders import Entry, Stamp, stamp_of
 from despina_tools.supervisor.repository import Repository
+from despina_wire.errors import SetupError
+
+_DEFAULTS = "default_mm_loras"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Blueprint:
             listing = "\n".join(line for line in stage.get("lora").splitlines() if "=" in line)
             adapters |= {name: Adapter.at(path) for name, path in adapter_paths(listing).items()}
             stage.config.parameters.pop("lora", None)
+            if not source:  # Only a default whose adapter is removed later is dropped.
+                default_adapters(stage.get(_DEFAULTS), adapters)
         return cls(own, adapters, hashlib.sha256(repr(list(map(_state_of, own.entries.values()))).encode()).hexdigest())
 
     @property
@@ -69,6 +75,10 @@ class Blueprint:
     @property
     def jobs(self) -> set[str]:
         return set(self.ensemble.get("jobs").split())
+
+    @property
+    def default_adapters(self) -> set[str]:
+        return {line.partition("=")[2] for stage in self.stages for line in stage.get(_DEFAULTS).splitlines()}
 
     def with_source(self, source: str) -> Self:
         return replace(self.of(self.repository, self.ensemble.name, source), adapters=self.adapters)
@@ -97,6 +107,8 @@ class Blueprint:
             stage.config.parameters.pop("lora", None)
             if listing:
                 stage.set("lora", listing)
+            if defaults := stage.get(_DEFAULTS).splitlines():
+                stage.set(_DEFAULTS, "\n".join(each for each in defaults if each.partition("=")[2] in self.adapters))
 
 
 def _free_version(repository: Repository, names: list[str]) -> str:
@@ -112,4 +124,14 @@ def _state_of(entry: Entry) -> list[object]:
     for file, *details in stamp_of(entry.source) if entry.source else ():
         if (path := Path(file)).name != "config.pbtxt":
             state.append((file, path.read_bytes() if path.suffix == ".py" else details))
-    return [*state, *(stamp_of(entry.get(parameter)) for parameter in ("checkpoint", "draft_model"))]
+    return [*state, *(_checkpoint_stamp(entry.get(parameter)) for parameter in ("checkpoint", "draft_model"))]
+
+
+def _checkpoint_stamp(source: str) -> Stamp:
+    """Of a local one. A GGUF file may have further parts, or be named as FOLDER:TAG."""
+    if not (stamp := stamp_of(source) or stamp_of(source.rpartition(":")[0])):
+        return ()
+    with suppress(SetupError):
+        if (files := find_files(source)) and isinstance(files.home, Path):
+            return tuple(each for name in files.names for each in stamp_of(files.home / name))
+    return stamp

@@ -119,11 +119,12 @@ class Changes:
         self._require_free(own_id, place)
         kind = await find_kind(source)
         name = place.name if place else self._new_name(kind, own_id)
-        blueprint = await asyncio.to_thread(self._for_source, self._read, self._listed.get(name), source, kind)
+        fitting = place.blueprint if place and place.blueprint.kind is kind else self._listed.get(name)
+        blueprint = await asyncio.to_thread(self._for_source, self._read, fitting, source, kind)
         if place:
             self._require_successor(place, blueprint)
             blueprint = replace(blueprint, adapters=place.blueprint.adapters)
-        self._check_joins(name, blueprint)
+        self._check_joins({key: each.blueprint for key, each in self._lineup.places.items()} | {name: blueprint})
         await rollout.put(name, blueprint)
         self._edit(name).model = source, kind
         detects_turns = any(TURN_DETECTION.name in model.jobs for model in self._lineup.models)
@@ -154,13 +155,11 @@ class Changes:
 
     async def _remove(self, name: str, rollout: Rollout) -> asyncio.Task[None] | None:
         if place := self._base_of(name):
-            defaults = (line for stage in place.blueprint.stages for line in stage.get("default_mm_loras").splitlines())
-            if name in (line.partition("=")[2] for line in defaults):
-                cause = f"'{name}' is one of the --default-mm-loras, which can be swapped and not removed."
-                raise RequestError(cause, "model", status=409, code="conflict")
             if not await rollout.put_adapter(place, name, None):
                 await rollout.put(place.name, place.blueprint.with_adapters({name: None}))
             self._edit(place.name).adapters[name] = None
+            if place.name not in self._listed or name not in self._listed[place.name].adapters:
+                del self._edits[place.name].adapters[name]  # The repository may yet list one of that name.
             return None
         place = self._place_of(name, "model")
         self._edits.pop(place.name, None)
@@ -177,7 +176,9 @@ class Changes:
             self._failure("Reading the model repository again", error)
             return 1
         self._read, self._listed = read, listed
-        self._edits = {name: edit for name, edit in self._edits.items() if name in wanted or name in listed}
+        self._edits = {
+            name: edit for name, edit in self._edits.items() if name in listed or name in self._lineup.places
+        }
         self._live.reserve_names(read.plain_models)
         unserved_jobs: set[str] = set()
         for name, blueprint in wanted.items():
@@ -190,8 +191,10 @@ class Changes:
                 unserved_jobs |= set() if name in self._lineup.places else blueprint.jobs
         for place in list(self._lineup.places.values()):
             if place.name not in wanted and not place.blueprint.jobs & unserved_jobs:
-                self._edits.pop(place.name, None)
+                edit = self._edits.pop(place.name, _Edit())
                 rollout.remove(place)
+                if not edit.listed and (heir := self._find(place.model.id)):
+                    self._edit(heir.name).adapters |= edit.adapters
         self.num_failures += len(await update_plain(self._live.plain_models))
         return self.num_failures - failed_before
 
@@ -210,7 +213,10 @@ class Changes:
                 continue
             blueprint = self._for_source(read, listed.get(name), *edit.model) if edit.model else listed[name]
             adapters = {key: each and Adapter.at(each.path) for key, each in edit.adapters.items()}
-            wanted[name] = blueprint.with_adapters(adapters)
+            # An added model that the repository now lists moves into that ensemble.
+            own = name if edit.listed else next((key for key in listed if listed[key].id == blueprint.id), name)
+            wanted[own] = (blueprint if own == name else wanted.get(own, listed[own])).with_adapters(adapters)
+        self._check_joins(wanted)
         return read, listed, wanted
 
     async def _bring_about(self, name: str, new: Blueprint, wanted: dict[str, Blueprint], rollout: Rollout) -> None:
@@ -257,13 +263,11 @@ class Changes:
         if old.id != new.id and any(stage.get("engine_url") for stage in old.stages):
             raise refuse(f"'{old.id}' runs at --engine-url, and only that server can change it.")
 
-    def _check_joins(self, name: str, blueprint: Blueprint) -> None:
+    def _check_joins(self, blueprints: dict[str, Blueprint]) -> None:
         together = copy.copy(self._read)
         together.entries = {}
-        for each, own in (
-            {key: place.blueprint for key, place in self._lineup.places.items()} | {name: blueprint}
-        ).items():
-            own.add_to(together, each)
+        for name, blueprint in blueprints.items():
+            blueprint.add_to(together, name)
         check_joins(together)
 
     def _require_free(self, name: str, place: Place | None, *, is_adapter: bool = False) -> None:

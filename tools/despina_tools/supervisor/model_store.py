@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from despina_backends import registry
-from despina_backends.core.disk_cache import cache_home, held, hold, prune
+from despina_backends.core.disk_cache import cache_home, held, hold, prune, release
 from despina_backends.core.kind import KVPool, Prepared
 from despina_backends.core.progress import building_for
 from despina_backends.llm.kind import GENERATE
@@ -44,6 +44,8 @@ class ModelStore:
         """With every model that has been served or tried, so that a name never loses its meaning."""
         self.retired: set[str] = set()
         """Those that were replaced or removed, or whose change failed. None of them loads again."""
+        self._cached: dict[str, set[str]] = {}
+        """What each holds in the graph cache, until it is released."""
         self._prepared: dict[str, Prepared] = {}
         self.uncompiled: dict[str, Callable[[], Awaitable[object]]] = {}
         """For a model whose engines have yet to be compiled on its GPU, what does that."""
@@ -55,9 +57,11 @@ class ModelStore:
         """Returns about how many bytes it takes to load. Afterwards its stages need no network to do so."""
         if model.ensemble not in self._prepared:
             source, own, parameters = self._recipe(model)
-            self._prepared[model.ensemble] = prepared = await prepare(source, model.jobs, parameters, is_gpu_in_use)
+            self._prepared[model.ensemble] = prepared = await self._prepare(
+                model.ensemble, source, model.jobs, parameters, is_gpu_in_use
+            )
             if prepared.needs_compiling:
-                self.uncompiled[model.ensemble] = partial(prepare, source, model.jobs, parameters)
+                self.uncompiled[model.ensemble] = partial(self._prepare, model.ensemble, source, model.jobs, parameters)
             for stage in own:
                 stage.set("checkpoint", prepared.checkpoint)
                 if prepared.context_length and stage.has_option("context_length"):
@@ -79,6 +83,16 @@ class ModelStore:
             for key in stage.config.parameters
         }
         return source, own, parameters
+
+    def release(self, ensemble: str) -> None:
+        """Let the graph cache prune what only this retired model used."""
+        for name in self._cached.pop(ensemble, set()).difference(*self._cached.values()):
+            release(cache_home() / name)
+
+    async def _prepare(self, ensemble: str, *arguments: Any) -> Prepared:
+        prepared = await prepare(*arguments)
+        self._cached.setdefault(ensemble, set()).update(prepared.cached)
+        return prepared
 
     def load_bytes(self, ensemble: str) -> int:
         return self._prepared[ensemble].weight_bytes + _STAGE_BYTES * len(self._repository.stages_of(ensemble))
@@ -148,15 +162,18 @@ async def find_kind(source: str) -> registry.Kind:
 
 async def prepare(source: str, jobs: list[str], parameters: dict[str, str], defers: bool = False) -> Prepared:
     prepared = msgspec.json.decode(await _in_child(source, jobs, parameters, defers), type=Prepared)
+    for name in prepared.cached:
+        hold(cache_home() / name)
     _renew_cache_locks(prepared.cached)
     return prepared
 
 
 def _renew_cache_locks(names: list[str]) -> None:
     """A model that is unloaded may load again. Renewing the hold makes the end of a long run its graphs' last use."""
-    for name in names:
-        hold(cache_home() / name)
-    asyncio.get_running_loop().call_later(_RENEWAL_SECONDS, _renew_cache_locks, names)
+    if kept := [name for name in names if cache_home() / name in held()]:
+        for name in kept:
+            hold(cache_home() / name)
+        asyncio.get_running_loop().call_later(_RENEWAL_SECONDS, _renew_cache_locks, kept)
 
 
 async def _in_child(source: str, *arguments: object) -> str:

@@ -253,6 +253,9 @@ class Repository:
             text = text_format.MessageToString(with_probes(entry.config))
             if config.exists() and config.read_text("utf-8") == text:
                 continue
+            if config.exists():  # Its code stays as it was, whatever has become of the operator's folder.
+                config.write_text(text, "utf-8")
+                continue
             (folder / name / "1").mkdir(parents=True, exist_ok=True)
             if entry.source:
                 _copy_files(entry.source, folder / name)

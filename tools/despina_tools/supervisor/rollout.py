@@ -42,6 +42,21 @@ class Lineup:
     places: dict[str, Place] = field(default_factory=dict)
     """The first for a job is its default."""
     retiring: list[ServedModel] = field(default_factory=list)
+    _history: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+    """By each id that has been served, its rank and its former ids. It has them again if it comes back."""
+
+    def put(self, place: Place) -> None:
+        model, old = place.model, self.places.get(place.name)
+        rank, former = self._history.get(old.model.id if old else model.id, (len(self._history), []))
+        others = [each.model for each in self.places.values() if each is not old and each.model.id != model.id]
+        for other in others:
+            other.former_ids = [each for each in other.former_ids if each != model.id]
+        taken = {model.id, *(name for other in others for name in (other.id, *other.former_ids))}
+        model.former_ids = [each for each in (*former, *([old.model.id] if old else ())) if each not in taken]
+        self._history[model.id] = rank, model.former_ids
+        model.first_id = next(iter(self._history))
+        ranked = sorted((self.places | {place.name: place}).values(), key=lambda each: self._history[each.model.id][0])
+        self.places = {each.name: each for each in ranked}
 
     @property
     def models(self) -> list[ServedModel]:
@@ -72,6 +87,8 @@ class Rollout:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             self._tasks.difference_update(tasks)
+        for model in self._lineup.retiring:
+            self._store.release(model.ensemble)
         self._lineup.retiring.clear()
         for name in self._lineup.places:
             self._publish(name)
@@ -86,14 +103,12 @@ class Rollout:
                 await self._residency.bring_in(model)
         except BaseException:
             self._store.retired.add(model.ensemble)
+            self._store.release(model.ensemble)
             if old and was_loaded and old.state == "unloaded":  # It gave up its memory for nothing.
                 self._residency.bring_back(old.ensemble)
             raise
-        for other in self._lineup.models:
-            other.former_ids = [each for each in other.former_ids if each != model.id]
-        self._lineup.places[name] = Place(name, model, blueprint)
+        self._lineup.put(Place(name, model, blueprint))
         if old:
-            model.former_ids = [each for each in (*old.former_ids, old.id) if each != model.id]
             self._retire(name, old)
         else:
             self._publish(name)
@@ -110,6 +125,8 @@ class Rollout:
         model, stage = place.model, self._repository.main_stage(place.model.ensemble)
         if model.state != "loaded" or model.description is None or stage.spec is not GENERATE:
             return False
+        if adapter and name not in place.blueprint.adapters and name in place.blueprint.default_adapters:
+            return False  # It becomes a default again.
         description, before = model.description, model.description.adapters
         change = AdapterChange(
             secret=os.environ[STAGE_SECRET_VARIABLE], name=name, path=adapter.path if adapter else ""
@@ -153,6 +170,7 @@ class Rollout:
         if successor := self._publish(name):
             await self._residency.publish(successor)
         await self._residency.unload_when_idle(model)
+        self._store.release(model.ensemble)
         log.info("The ensemble '%s' of '%s' has finished its requests, and is unloaded.", model.ensemble, model.id)
         # If it died meanwhile, frontends have yet to hear of that.
         self.spawn(asyncio.sleep(NOTICE_SECONDS)).add_done_callback(lambda _: self._forget(model))

@@ -101,7 +101,7 @@ class Supervisor:
         adapt_repository(self._repository, self._settings, kinds)
         self._store = store = ModelStore(self._repository, self._settings.gpu_memory)
         for name, model in store.models.items():
-            self._lineup.places[name] = Place(name, model, Blueprint.of(self._repository, name))
+            self._lineup.put(Place(name, model, Blueprint.of(self._repository, name)))
         self._changes = changes = Changes(self._settings, kinds, read, self._repository, self._lineup)
         for model in self._models:
             if model.loads_at_start:
