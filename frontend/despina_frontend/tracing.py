@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from importlib import import_module
@@ -10,7 +11,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 from opentelemetry import propagate
-from opentelemetry.trace import SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,6 +23,8 @@ from despina_wire.logs import request_id
 
 _EXPORTERS = {"http/protobuf": "http", "grpc": "grpc"}
 _FLUSH_SECONDS = 3
+_WRITE_SECONDS = 0.2
+"""Calls' spans are written together this often, which costs less than each alone, with a cold cache."""
 _OPERATIONS = {"completion": "text_completion", "embedding": "embeddings"}
 """By the request's job, where the GenAI conventions have another name for it."""
 _SETTINGS = ("max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty")
@@ -55,6 +58,7 @@ async def open_tracer() -> AsyncIterator[Tracer | None]:
     try:
         yield provider.get_tracer("despina")
     finally:
+        await asyncio.sleep(2 * _WRITE_SECONDS)
         # A collector that is down must not hold up the exit.
         (flushing := Thread(target=provider.shutdown, daemon=True)).start()
         await asyncio.to_thread(flushing.join, _FLUSH_SECONDS)
@@ -99,47 +103,57 @@ class TracingMiddleware:
 
 
 class CallTrace:
-    """The span of one call to Triton. Its stages' spans are written at its end, from their reports."""
+    """The span of one call to Triton, and those of its stages. They are written after the reply, not before it."""
 
     def __init__(self, tracer: Tracer, model: ServedModel, request: msgspec.Struct) -> None:
-        job = str(request.__struct_config__.tag)
-        operation = _OPERATIONS.get(job, job)
-        settings = {name: value for name in _SETTINGS if (value := getattr(request, name, None)) is not None}
-        attributes = {
-            "gen_ai.operation.name": operation,
-            "gen_ai.provider.name": "despina",
-            "gen_ai.request.model": model.name,
-            "gen_ai.response.model": model.id,
-            **{f"gen_ai.request.{name}": value for name, value in settings.items()},
-        }
-        self._tracer = tracer
-        self._span = tracer.start_span(f"{operation} {model.id}", kind=SpanKind.CLIENT, attributes=attributes)
+        self._tracer, self._model, self._request = tracer, model, request
+        self._began = time.time_ns()
+        self._has_ended = False
         self._finish_reasons: dict[int, str] = {}
 
     def observe(self, events: Iterable[Event]) -> None:
         for event in events:
             if isinstance(event, Delta) and event.finish_reason:
                 self._finish_reasons[event.choice] = event.finish_reason
-            elif isinstance(event, Done) and self._span.is_recording():
-                self._finish(event)
+            elif isinstance(event, Done):
+                self.end(event)
 
-    def fail(self, cause: Failed) -> None:
-        """It does nothing after a `Done`."""
-        if self._span.is_recording():
-            self._span.set_attribute("error.type", cause.code or str(cause.status))
-            self._span.set_status(StatusCode.ERROR)
-            self._span.end()
+    def end(self, last: Done | Failed) -> None:
+        """Only the first counts. The callback runs in this task's context, which has the request's span."""
+        if not self._has_ended:
+            self._has_ended, loop = True, asyncio.get_running_loop()
+            loop.call_later(_WRITE_SECONDS - loop.time() % _WRITE_SECONDS, self._write, last, time.time_ns())
 
-    def _finish(self, done: Done) -> None:
-        parent = set_span_in_context(self._span)
+    def _write(self, last: Done | Failed, ended: int) -> None:
+        job = str(self._request.__struct_config__.tag)
+        operation = _OPERATIONS.get(job, job)
+        settings = {name: value for name in _SETTINGS if (value := getattr(self._request, name, None)) is not None}
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "despina",
+            "gen_ai.request.model": self._model.name,
+            "gen_ai.response.model": self._model.id,
+            **{f"gen_ai.request.{name}": value for name, value in settings.items()},
+        }
+        name = f"{operation} {self._model.id}"
+        span = self._tracer.start_span(name, kind=SpanKind.CLIENT, attributes=attributes, start_time=self._began)
+        if isinstance(last, Failed):
+            span.set_attribute("error.type", last.code or str(last.status))
+            span.set_status(StatusCode.ERROR)
+        elif span.is_recording():
+            self._describe(span, last)
+        span.end(ended)
+
+    def _describe(self, span: Span, done: Done) -> None:
+        parent = set_span_in_context(span)
         for stage in done.stages:
             units = {f"despina.{stage.unit_in}_in": stage.units_in, f"despina.{stage.unit_out}_out": stage.units_out}
             began = stage.ended_ns - round(stage.time_ms * 1e6)
             self._tracer.start_span(stage.name, parent, attributes=units, start_time=began).end(stage.ended_ns)
         if reasons := [reason for _, reason in sorted(self._finish_reasons.items())]:
-            self._span.set_attribute("gen_ai.response.finish_reasons", reasons)
+            span.set_attribute("gen_ai.response.finish_reasons", reasons)
         if usage := done.usage:
-            self._span.set_attributes(
+            span.set_attributes(
                 {
                     "gen_ai.usage.input_tokens": usage.prompt_tokens,
                     "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
@@ -148,4 +162,3 @@ class CallTrace:
                     "gen_ai.latency.time_to_first_token": (usage.queue_wait_ms + usage.prompt_ms) / 1000,
                 }
             )
-        self._span.end()

@@ -180,7 +180,7 @@ class Call:
         finally:
             self._buffer.add([last])
             if self._trace:
-                self._trace.fail(last)
+                self._trace.end(last)
 
     async def _moved(self, replica: Replica, models: list[ServedModel]) -> Target | None:
         """Where a call goes whose model was swapped before it began. Raises if that was removed."""

@@ -110,7 +110,7 @@ class Changes:
         if isinstance(error, SetupError | OSError):
             error = RequestError(str(error), "model", code="change_failed")
         failed = logged_failure(error)
-        log.warning("%s failed, and what was served still is: %s", what, failed.message)
+        log.warning("%s failed, so nothing has changed. %s", what, failed.message)
         return failed
 
     async def _put_model(self, change: Change, rollout: Rollout) -> str:
