@@ -3,6 +3,7 @@
 FastAPI cannot see the schemas of routes that read their own bodies, so each route declares them with `describe`.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.metadata import version
@@ -115,8 +116,9 @@ def _description(app: FastAPI) -> dict[str, Any]:
                 operation["responses"]["200"]["content"] = {
                     kind: each for kind, each in replies.items() if each["schema"]
                 }
+    used = set(re.findall(r"/schemas/(\w+)", str(description["paths"])))  # The admin's routes may be left out.
     _, definitions = TypeAdapter.json_schemas(
-        [(name, "validation", TypeAdapter(schema)) for name, schema in _DESCRIBED.items()],
+        [(name, "validation", TypeAdapter(schema)) for name, schema in _DESCRIBED.items() if name in used],
         ref_template="#/components/schemas/{model}",
         schema_generator=_PlainSchemas,
     )

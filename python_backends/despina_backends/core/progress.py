@@ -47,12 +47,13 @@ class _DownloadBar:
     label: str
 
     def __init__(self, *, total: int | None = None, initial: int = 0, **_style: object) -> None:
-        from huggingface_hub.utils import are_progress_bars_disabled  # type: ignore[attr-defined]
+        from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
         from tqdm import tqdm
 
         self.total = total
         self._written = self._received = initial
-        self._is_shown = (total or 0) >= _SHOWN_BYTES and not are_progress_bars_disabled()
+        # Only the user's setting counts: silencing transformers' bars turns off the hub's too.
+        self._is_shown = (total or 0) >= _SHOWN_BYTES and not HF_HUB_DISABLE_PROGRESS_BARS
         self._next_line = 0.0
         off = None if self._is_shown else True  # With `None`, tqdm draws only on a terminal.
         self._bar = tqdm(None, self.label, total, False, initial=initial, unit="B", unit_scale=True, disable=off)

@@ -7,6 +7,7 @@ from contextvars import Context
 
 from despina_frontend.api.batches.client import BatchClient
 from despina_frontend.api.batches.run import BatchRun
+from despina_frontend.store.records import Batch
 from despina_frontend.store.store import Store
 from despina_wire.errors import RequestError
 from despina_wire.logs import log
@@ -23,6 +24,7 @@ class BatchService:
         self.client = client
         self._store = store
         self._runs: dict[str, tuple[BatchRun, asyncio.Task[None]]] = {}
+        self._named: set[str] = set()
         self._woken = asyncio.Event()
         self._polling: asyncio.Task[None] | None = None
 
@@ -44,13 +46,23 @@ class BatchService:
                 late.cancel()
 
     async def _take_up(self) -> None:
-        for batch, stops_at in await self._store.read(lambda database: database.batches.unended()):
+        unended = await self._store.read(lambda database: database.batches.unended())
+        self._name_foreign([batch for batch, _ in unended])
+        for batch, stops_at in unended:
             if stops_at <= time.time():
                 is_wanted = len(self._runs) < MAX_RUNS + _MAX_ENDING_RUNS
             else:
                 is_wanted = self._has_room(batch.owner) and self.client.can_run(batch)
             if is_wanted and batch.id not in self._runs:
                 await self._take(batch.id)
+
+    def _name_foreign(self, batches: list[Batch]) -> None:
+        """After a restart with other models, a batch would otherwise wait with no word of why."""
+        foreign = [each for each in batches if self.client.models_for(each.endpoint) and not self.client.can_run(each)]
+        for batch in foreign:
+            if batch.id not in self._named:
+                log.info("%s is left to a server of %s, with the first as its default.", batch.id, batch.models)
+        self._named = {batch.id for batch in foreign}
 
     def _has_room(self, owner: str) -> bool:
         num_own = sum(run.owner == owner for run, _ in self._runs.values())

@@ -177,7 +177,7 @@ def test_what_is_not_answered_in_the_window_expires(client):
         client.batches.cancel(batch.id)
 
 
-def test_a_batch_for_another_servers_models_is_left_to_that(client, store_url):
+def test_a_batch_for_another_servers_models_is_left_to_that(server, client, store_url):
     ours, *_ = finish(client, start(client, [line("a")]))
     with closing(open_database(store_url, 30)) as database:
         made = database.batches.find(owner_of_key("none"), ours.id)
@@ -186,6 +186,7 @@ def test_a_batch_for_another_servers_models_is_left_to_that(client, store_url):
         database.batches.create(theirs := replace(made, id="batch_0", models=["long", "another"], **fresh))
     finish(client, start(client, [line("a")]))
     assert client.batches.retrieve(theirs.id).status == "validating"
+    assert server.log.count("batch_0 is left to a server of ['long', 'another']") == 1
     assert finish(client, client.batches.cancel(theirs.id))[0].status == "cancelled"
 
 
