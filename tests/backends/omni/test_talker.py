@@ -90,10 +90,10 @@ class TestEngines:
         prompt, scheduler = chat("Preempted"), engines.thinker._scheduler
         expected, schedule = Speaking(engines, prompt, {"max_tokens": 6}, max_tokens=3).frames(), scheduler.schedule
 
-        def preempt_first():  # It resumes from the first run's tokens, which are all in the prefix cache.
+        def preempt_first(*budget):  # It resumes from the first run's tokens, which are all in the prefix cache.
             for sequence in [each for each in scheduler.running if len(each.token_ids) == len(prompt) + 3]:
                 scheduler._preempt(sequence)
-            return schedule()
+            return schedule(*budget)
 
         monkeypatch.setattr(scheduler, "schedule", preempt_first)
         assert Speaking(engines, prompt, {"max_tokens": 6}, max_tokens=3).frames() == expected
