@@ -11,12 +11,6 @@ Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Owner = Annotated[str, Meta(max_length=256)]
 """Each owner gets a fair share of the model. The frontend gives a hash of the API key."""
-BATCH_PREFIX = "batch:"
-"""The work of an owner whose name starts with this gets only the capacity that live requests leave."""
-
-
-def is_batch(owner: str) -> bool:
-    return owner.startswith(BATCH_PREFIX)
 
 
 class Record(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):

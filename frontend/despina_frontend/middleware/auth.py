@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from despina_frontend.http.errors import error_response, is_anthropic
 from despina_frontend.middleware import Policy
-from despina_wire.base import BATCH_PREFIX
 from despina_wire.events import Failed
 from despina_wire.origins import is_own_origin, refusal
+from despina_wire.owners import BATCH_PREFIX
 
 HEALTH_PATHS = ("/health/live", "/health/ready", "/health")
 FILES_PATH = "/images/files/"

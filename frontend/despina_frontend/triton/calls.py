@@ -14,11 +14,11 @@ from despina_frontend.middleware.limits import TIMED_OUT, deadline
 from despina_frontend.tracing import CallTrace
 from despina_frontend.triton.output_log import OutputLog
 from despina_frontend.triton.replicas import Replica, Target, leased, removed
-from despina_wire.base import BATCH_PREFIX
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Accepted, Delta, Done, Event, Failed
 from despina_wire.logs import log, output_log
+from despina_wire.owners import BATCH_PREFIX
 from despina_wire.requests import DescribeRequest
 
 MAX_UNREAD_TOKENS = 65_536

@@ -8,9 +8,9 @@ import msgspec
 
 from despina_frontend.middleware.auth import in_batch
 from despina_frontend.triton.replicas import Replica, Target, not_ready, removed
-from despina_wire.base import BATCH_PREFIX
 from despina_wire.catalogue import ServedModel
 from despina_wire.errors import RequestError
+from despina_wire.owners import BATCH_PREFIX
 from despina_wire.requests import ChatRequest, CompletionRequest
 
 _KEY_LENGTH = 256

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from despina_backends.core.engine import Job, RawRequest, StepEngine, WorkerPool
 from despina_backends.core.fairness import FairClock, flow_of
-from despina_wire.base import is_batch
 from despina_wire.errors import RequestError, logged_failure
 from despina_wire.events import Accepted, Done, Event, StageReport, Usage
+from despina_wire.owners import is_batch
 from despina_wire.packing import Packed
 
 Tokens = NDArray[np.int32]

@@ -20,9 +20,9 @@ import msgspec
 
 from despina_backends.core.fairness import FairExecutor, FairLimit
 from despina_backends.core.sharing import LiveWork
-from despina_wire.base import is_batch
 from despina_wire.errors import RequestError, logged_failure, unavailable
 from despina_wire.events import Described, Done, Event, Failed
+from despina_wire.owners import is_batch
 from despina_wire.packing import Packed
 
 CANCELLED = Failed(499, "The request was cancelled.", code="cancelled")

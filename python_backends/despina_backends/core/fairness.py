@@ -5,8 +5,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from despina_wire.base import is_batch
 from despina_wire.errors import busy
+from despina_wire.owners import is_batch
 
 Flow = tuple[int, str]
 """A tier and an owner. A lower tier goes first, and the owners in one tier get equal shares."""

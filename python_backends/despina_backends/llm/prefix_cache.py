@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from despina_backends.llm.block_pool import BLOCK_TOKENS, NO_PAGE, BlockPool, blocks_for
-from despina_wire.base import is_batch
+from despina_wire.owners import is_batch
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

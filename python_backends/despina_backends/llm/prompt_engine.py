@@ -6,8 +6,8 @@ from functools import partial
 from despina_backends.core.engine import Engine, Job, RawRequest, WorkerPool
 from despina_backends.llm.input_processor import BaseInputProcessor
 from despina_backends.llm.task import Task
-from despina_wire.base import is_batch
 from despina_wire.events import Accepted, Described, Done, StageReport, Tokenized
+from despina_wire.owners import is_batch
 from despina_wire.packing import Packed
 from despina_wire.requests import (
     ChatRequest,

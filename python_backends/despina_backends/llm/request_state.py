@@ -17,8 +17,8 @@ from despina_backends.llm.scheduler import Sequence
 from despina_backends.llm.speculative import Draft, NgramProposer, Prediction, PredictionProposer, Proposer, best_draft
 from despina_backends.llm.structured_output import StructuredOutput
 from despina_backends.llm.task import Task
-from despina_wire.base import BATCH_PREFIX, is_batch
 from despina_wire.events import Accepted, Delta, Done, Event, Prompt, Scored, StageReport, Token, Usage
+from despina_wire.owners import BATCH_PREFIX, is_batch
 
 _FORCED_PROBABILITY = 0.9
 """The model may still spell the text that a grammar forces with other tokens."""

@@ -20,7 +20,7 @@ from despina_backends.llm.kv_cache import BlockTable, KVCache
 from despina_backends.llm.prefix_cache import common_length
 from despina_backends.llm.runners.chunk import Chunk, LoraRequest
 from despina_backends.llm.speculative import Draft, PassCost
-from despina_wire.base import is_batch
+from despina_wire.owners import is_batch
 
 _MIN_SHARED_TOKENS = 8
 """A sequence waits for a running one to prefill their common prefix, if that saves this many tokens."""

@@ -22,9 +22,10 @@ from despina_backends.seq2seq.input_processor import LanguageTokenizer
 from despina_backends.seq2seq.runner import Runner
 from despina_backends.seq2seq.search import BeamSearch, Row, SampledSearch, Search
 from despina_backends.seq2seq.task import Seq2SeqModel, Seq2SeqTask, check_seq2seq_task
-from despina_wire.base import RunsOn, is_batch
+from despina_wire.base import RunsOn
 from despina_wire.errors import RequestError, SetupError, logged_failure
 from despina_wire.events import Described, Event, Prompt
+from despina_wire.owners import is_batch
 
 
 class _Seq2SeqState:

@@ -13,9 +13,9 @@ from starlette.types import ASGIApp, Message
 from despina_frontend.middleware import Policy
 from despina_frontend.store.records import Batch
 from despina_frontend.triton.gateway import Gateway
-from despina_wire.base import is_batch
 from despina_wire.errors import NO_KV_CACHE_CODE
 from despina_wire.logs import log, request_id
+from despina_wire.owners import is_batch
 
 _RETRIED = (429, 503)
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 4.0

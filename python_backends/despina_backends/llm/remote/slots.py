@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from itertools import count
 
 from despina_backends.core.fairness import flow_of
-from despina_wire.base import is_batch
+from despina_wire.owners import is_batch
 
 _Waiter = tuple[int, int, asyncio.Future[None]]
 """Its priority, its place in the order of arrival, and its wake-up."""
