@@ -112,9 +112,12 @@ def test_a_whole_reply_is_made_again_elsewhere_and_a_stream_that_has_begun_gets_
         stage.kill()
         with pytest.raises(openai.APIError, match=r"died|connection to Triton"):
             list(stream)
-        assert whole.result().usage.completion_tokens == 400 and first.status() == 200
+        assert whole.result().usage.completion_tokens == 400
+        # A stage that is killed while it sends takes Triton along, and with it a model that no other replica has.
+        assert first.status() == 200 or wait_until(lambda: first.metric("despina_triton_restarts_total"), 60)
     assert first.metric("despina_retries_total") == 1
     wait_until(lambda: first.metric("despina_model_loaded", model="long", replica=cluster.addresses[index]))
+    wait_until(lambda: first.status() == 200)
 
 
 def test_a_triton_that_drains_finishes_its_work_and_gets_no_more(cluster):
