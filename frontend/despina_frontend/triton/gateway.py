@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
@@ -53,12 +53,7 @@ class Gateway:
         """The models, and each again under the aliases that it has."""
         models = await self.models()
         aliases = self.aliases.listed(models)
-        aliased = [
-            (name, model) for name, target in aliases.items() for model in models if target in (DEFAULT, model.id)
-        ]
-        first = dict(reversed(aliased))
-        listed = [replace(first[name], alias=name) for name in aliases if name in first]
-        return [*(model for model in models if model.id not in aliases), *listed]
+        return [*(model for model in models if model.id not in aliases), *self._under_aliases(models)]
 
     async def require_ready(self, *, wholly: bool = True) -> list[ServedModel]:
         """Each model needs one replica that has it. Without `wholly`, any serving replica is enough."""
@@ -91,7 +86,7 @@ class Gateway:
             raise self._unknown_group_error(group)
         if not capable:
             raise RequestError(f"No model is served for {job}.", "model", status=404, code="model_not_found")
-        raise model_not_found(name, [*capable, *(each for each in await self.listing() if each.alias)], target)
+        raise model_not_found(name, [*capable, *self._under_aliases(models)], target)
 
     async def find_chat_model(self, name: str, request: ChatRequest) -> ServedModel:
         """If a request with media names no model, it gets the first that can take them."""
@@ -205,6 +200,11 @@ class Gateway:
         is_chosen = target == DEFAULT and not self._for_job(job)
         is_other = any(is_chosen or model.id == target for model in self._for_job(other_job))
         return await self.find(name, other_job if is_other else job)
+
+    def _under_aliases(self, models: list[ServedModel]) -> Iterator[ServedModel]:
+        for name, target in self.aliases.listed(models).items():
+            if model := next((model for model in models if target in (DEFAULT, model.id)), None):
+                yield replace(model, alias=name)
 
     def _target(self, name: str) -> str:
         return self.aliases.target(name, self._pool.models)
